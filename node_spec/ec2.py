@@ -1,0 +1,52 @@
+"""What an EC2 instance knows of itself: DMI, and the instance metadata service."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from node_spec.reading import read_word, text_at
+
+_METADATA_ENDPOINT = "http://169.254.169.254"
+_TIMEOUT_SECONDS = 1.0
+_DOCUMENT_KEYS = ("instanceId", "instanceType", "region", "availabilityZone", "accountId", "privateIp")
+
+
+def dmi(root: str, name: str) -> str:
+    return read_word(f"{root}/sys/class/dmi/id/{name}")
+
+
+def is_ec2(root: str) -> bool:
+    # Xen instances, p3 among them, name Amazon only in the BIOS version.
+    return dmi(root, "sys_vendor") == "Amazon EC2" or "amazon" in dmi(root, "bios_version")
+
+
+def identity_from_dmi(root: str) -> dict[str, str]:
+    """Instance id and type as Nitro shows them, under the identity document's names."""
+    tag = dmi(root, "board_asset_tag")
+    if not tag.startswith("i-"):
+        return {}
+    return {"instanceId": tag, "instanceType": dmi(root, "product_name")}
+
+
+def identity_document() -> dict[str, str]:
+    """The identity document by IMDSv2; empty if the service is turned off or does not answer."""
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        return {}
+    import http.client
+    import urllib.request
+
+    base = (os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") or _METADATA_ENDPOINT).rstrip("/")
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(method: str, path: str, headers: dict[str, str]) -> str:
+        request = urllib.request.Request(f"{base}/latest/{path}", method=method, headers=headers)
+        with without_proxy.open(request, timeout=_TIMEOUT_SECONDS) as reply:
+            return str(reply.read(65536), "utf-8")
+
+    try:
+        token = ask("PUT", "api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
+        document = json.loads(ask("GET", "dynamic/instance-identity/document", {"X-aws-ec2-metadata-token": token}))
+    except (OSError, ValueError, http.client.HTTPException):
+        return {}
+    return {key: text_at(document, key) for key in _DOCUMENT_KEYS if text_at(document, key)}

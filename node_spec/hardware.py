@@ -1,0 +1,60 @@
+"""What a GPU instance type, or a GPU model, should hold.
+
+instance_types.csv has the figures of EC2's DescribeInstanceTypes. Its `fabric` column says how the
+GPUs are joined: `nvswitch` (switches on the node, run by the fabric manager), `rack` (switches in
+the rack), `direct` (every link goes to another GPU) or `none`.
+"""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+
+class InstanceType(NamedTuple):
+    gpu_model: str
+    gpu_count: int
+    fabric: str
+
+
+class GpuModel(NamedTuple):
+    nvlinks: int
+    min_pcie_width: int | None  # None: no healthy machine's width is on record
+
+
+# AWS wires 8 of 16 lanes on g4dn, g5, g6 and g6e, so 8 is healthy for those cards.
+_MODELS = {
+    "T4": GpuModel(0, 8),
+    "A10G": GpuModel(0, 8),
+    "L4": GpuModel(0, 8),
+    "L40S": GpuModel(0, 8),
+    "V100": GpuModel(6, None),
+    "A100": GpuModel(12, 16),
+    "H100": GpuModel(18, 16),
+    "H200": GpuModel(18, 16),
+    "B200": GpuModel(18, 16),
+    "B300": GpuModel(18, None),
+    "GB200": GpuModel(18, None),
+    "GB300": GpuModel(18, None),
+}
+
+
+@cache
+def instance_type(name: str) -> InstanceType | None:
+    """The expectations for an EC2 or HyperPod (`ml.`) instance type; None for one not on record."""
+    wanted = name.strip().lower().removeprefix("ml.") + ","
+    with open(os.path.join(os.path.dirname(__file__), "instance_types.csv"), "rb") as table:
+        for row in table.read().decode().splitlines()[1:]:
+            if row.startswith(wanted):
+                _, model, count, fabric = row.split(",")
+                return InstanceType(model, int(count), fabric)
+    return None
+
+
+def gpu_model(product_name: str) -> GpuModel | None:
+    """The expectations for a name such as `NVIDIA A100-SXM4-40GB`; None for one not on record."""
+    words = product_name.upper().replace("-", " ").split()
+    if "PCIE" in words or "NVL" in words:  # cards: their slots and bridges vary by server
+        return None
+    return next((_MODELS[word] for word in words if word in _MODELS), None)
