@@ -1,0 +1,117 @@
+"""Append whole lines to log files, as root, in a folder where anyone can create names."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import sys
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, Callable
+
+from slurm_hooks import files
+from slurm_hooks.events.publisher import INFO, LEVEL_NAMES
+from slurm_hooks.text import describe, one_line
+
+MAX_EVENT_BYTES = 200_000  # older CloudWatch agents cut a line at 256 KB, and a cut line is not JSON
+
+
+class LineFile:
+    def __init__(self, path: str, create: bool = True) -> None:
+        self.path = path
+        self._flags = os.O_RDWR | os.O_APPEND | os.O_CREAT if create else os.O_WRONLY | os.O_APPEND
+        self._lock_seconds = 0.5
+
+    def append(self, line: str) -> None:
+        """Write the whole line or none of it. Raises OSError."""
+        creates = bool(self._flags & os.O_CREAT)
+        if creates and not os.path.isdir(os.path.dirname(self.path)):
+            files.make_folder(os.path.dirname(self.path))
+        data = line.encode("utf-8", "backslashreplace") + b"\n"
+        fd = files.open_own(self.path, self._flags)
+        try:
+            # Any user can hold this lock, so it is not waited for twice. One write is whole without it.
+            if not files.lock(fd, self._lock_seconds):
+                self._lock_seconds = 0
+            elif creates and (size := os.fstat(fd).st_size) and os.pread(fd, 1, size - 1) != b"\n":
+                data = b"\n" + data  # a writer died in mid-line
+            written = os.write(fd, data)
+            if written < len(data):
+                end = os.lseek(fd, 0, os.SEEK_CUR)
+                if os.fstat(fd).st_size == end:
+                    os.ftruncate(fd, end - written)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.path)
+        finally:
+            os.close(fd)
+
+
+class TextLog:
+    """The log for people, in the stock check's layout. It falls back on stderr, which slurmd keeps."""
+
+    def __init__(self, path: str, hook: str, job_id: str | None) -> None:
+        self._file = LineFile(path)
+        self._hook = hook
+        self._job_id = job_id or "-"
+        self.echo: Callable[[str], None] | None = None  # for a person who runs a hook by hand
+
+    def write(self, level: int, text: str) -> None:
+        if self.echo:
+            self.echo(text)
+        now = datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
+        line = f"{now} - [slurm-hooks:{self._hook}] - {LEVEL_NAMES[level]} - JobID {self._job_id} - "
+        line += one_line(text, 4000)
+        try:
+            self._file.append(line)
+        except OSError as error:
+            tell_stderr(f"{line} ({describe(error)})")
+
+
+class EventFile:
+    """An event logger for `EventPublisher` that appends to a file."""
+
+    def __init__(self, path: str, problems: list[str]) -> None:
+        self._file = LineFile(path)
+        self._problems = problems
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= INFO
+
+    def log(self, level: int, message: str, line: str) -> None:
+        # This word anywhere in a line turns the agent's whole stream over to embedded metrics.
+        # Spelt with an escape, it is the same JSON.
+        line = _capped(message % line).replace("CloudWatchMetrics", "CloudWatch\\u004detrics")
+        try:
+            self._file.append(line)
+        except OSError as error:
+            self._problems.append(f"cannot write events: {describe(error)}")
+
+
+def tell_stderr(line: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):  # slurmd may have gone, or given us no stderr
+        sys.stderr.write(line + "\n")
+
+
+def _capped(line: str) -> str:
+    """The event with its longest strings and lists cut until it fits."""
+    if len(line) <= MAX_EVENT_BYTES:
+        return line
+    event = json.loads(line)
+    for characters, items in ((4096, 256), (1024, 64), (256, 32), (128, 16), (64, 4), (64, 0)):
+        fields = list(event.items())[:64]
+        cut = {key[:64]: _cut(value, characters, items) for key, value in fields}
+        line = json.dumps({**cut, "truncated": True})
+        if len(line) <= MAX_EVENT_BYTES:
+            break
+    return line
+
+
+def _cut(value: Any, characters: int, items: int) -> Any:
+    if isinstance(value, str):
+        return value[:characters]
+    if isinstance(value, list):
+        return [_cut(item, characters, items) for item in value[:items]]
+    if isinstance(value, dict):
+        kept = list(value.items())[: 4 * items]
+        return {key[:characters]: _cut(item, characters, items) for key, item in kept}
+    return value

@@ -1,0 +1,34 @@
+"""Where things are on a node. Pass each through `machine` before use."""
+
+from __future__ import annotations
+
+import os
+
+EVENTS = "/var/log/parallelcluster/slurm_health_check.events"
+TEXT_LOG = "/var/log/parallelcluster/slurm_health_check.log"
+TELEMETRY = "/var/log/aws/clusters/sagemaker-hyperpod-recipes-telemetry.log"
+SHARED_CONFIG = "/opt/slurm/etc/slurm-hooks.toml"
+LOCAL_CONFIG = "/etc/slurm-hooks.toml"
+STATE = "/var/lib/slurm-hooks"
+RUNTIME = "/run/slurm-hooks"
+SPOOL = RUNTIME + "/spool"
+RELEASES = "/opt/slurm-hooks/releases"
+CURRENT_RELEASE = "/opt/slurm-hooks/current"
+
+_MACHINE_FOLDERS = ("/etc/", "/var/", "/run/", "/opt/", "/sys/", "/proc/", "/dev/")
+
+
+def root() -> str:
+    return os.environ.get("SLURM_HOOKS_ROOT", "").rstrip("/")
+
+
+def machine(path: str) -> str:
+    """The path with SLURM_HOOKS_ROOT before it, if it lies in one of the machine's own folders."""
+    prefix = root()
+    if prefix and (path + "/").startswith(_MACHINE_FOLDERS) and not path.startswith(prefix + "/"):
+        return prefix + path
+    return path
+
+
+def spool_file(job_id: str) -> str:
+    return machine(f"{SPOOL}/{job_id}.jsonl")

@@ -1,0 +1,96 @@
+"""What every step of one run needs: who this node is, its settings, its state and its logs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Callable
+
+from node_spec import ec2
+from node_spec.node import PARALLELCLUSTER, Node, detect_platform, identify
+from slurm_hooks import config, deadline, paths
+from slurm_hooks.allocation import Job
+from slurm_hooks.deadline import Deadline
+from slurm_hooks.events.health import publish_health_check_exception
+from slurm_hooks.events.publisher import ERROR, publisher_for
+from slurm_hooks.events.writers import EventFile, TextLog
+from slurm_hooks.model import EPILOG, PROLOG
+from slurm_hooks.state import State, Store, boot_id
+from slurm_hooks.text import describe
+
+_SECONDS_FOR_CALLS = 8  # of the time for acting; the rest is for lingering
+_MIN_ACTING_SECONDS = 20
+
+
+class Run:
+    """With `writable` false, as for `check`, no state is saved."""
+
+    def __init__(self, hook: str, writable: bool, finding_codes: Callable[[], list[str]]) -> None:
+        self.started = time.monotonic()
+        self.hook = hook
+        self.writable = writable
+        self.problems: list[str] = []  # our own troubles, which never count against the node
+        self.refusing = False  # whether the hook is to exit non-zero
+        self.job = Job.from_environment() if hook in (PROLOG, EPILOG) else None
+        self.job_id = self.job.id if self.job else None
+        self.config = config.load(Store("", writable, self.problems), finding_codes)
+        self.problems += self.config.notes
+        self.node = self._identify()
+        self.settings = self.config.settings(self.node.queue, self.node.instance_type)
+        if self.settings["platform"] != "auto":
+            self.node.platform = self.settings["platform"]
+        self.enforcing = self.settings["mode"] == "enforce"
+        self.state = State(self.node.instance_id, writable, self.problems)
+        self.log = TextLog(paths.machine(paths.TEXT_LOG), hook, self.job_id)
+        self.publisher = publisher_for(self.node.spec, EventFile(paths.machine(paths.EVENTS), self.problems))
+        self.restart_clock(self.started)
+
+    def restart_clock(self, start: float | None = None) -> None:
+        """Set the two deadlines: for reading the node, and for the whole run."""
+        reading = self.settings["deadline_seconds"]
+        acting = max(self.settings["linger_seconds"] + _SECONDS_FOR_CALLS, _MIN_ACTING_SECONDS)
+        self.reading_deadline = Deadline(reading, start)
+        self.deadline = Deadline(reading + acting - 1, start)  # 1 s for Python to start and end
+
+    def report_error(self, name: str, error: BaseException) -> None:
+        """Say that something of ours went wrong."""
+        self.log.write(ERROR, f"{name}: {describe(error)}")
+        publish_health_check_exception(self.publisher, self.job_id, name, error)
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """A step whose failure is reported, and costs nothing but that step."""
+        try:
+            yield
+        except Exception as error:
+            self.report_error(name, error)
+
+    def _identify(self) -> Node:
+        platform = self.config.settings()["platform"]
+        if platform == "auto":
+            platform = detect_platform(paths.root())
+        memory = Store(boot_id(), self.writable, self.problems)
+        node = identify(paths.root(), platform, lambda: _ask_ec2_once(memory))
+        if platform == PARALLELCLUSTER:
+            return node
+        # Elsewhere only a job's environment names the queue and the cluster, and the periodic check
+        # has no job. It goes by the last one.
+        with memory.edit("last_job") as last:
+            last.update(queue=node.queue or last.get("queue", ""), cluster=node.cluster or last.get("cluster", ""))
+        if (node.queue, node.cluster) != (last["queue"], last["cluster"]):
+            node.spec["cluster_name"] = node.cluster = last["cluster"]
+            node.queue = last["queue"]
+            if isinstance(node.spec.get("compute"), dict):
+                node.spec["compute"]["queue-name"] = node.queue
+        return node
+
+
+def _ask_ec2_once(memory: Store) -> dict[str, str]:
+    with memory.edit("ec2") as cached:
+        if "identity" not in cached:
+            try:
+                cached["identity"] = deadline.call(ec2.identity_document, Deadline(2.5))
+            except OSError:
+                cached["identity"] = {}
+    return dict(cached["identity"])
