@@ -1,0 +1,17 @@
+"""Snapshot -> Findings. Importing a subject's module declares its checks, in the order reported."""
+
+_SUBJECTS = (
+    "inventory",
+    "kernel_log",
+    "memory",
+    "thermal",
+    "setup",
+    "pcie",
+    "nvlink",
+    "fabric",
+    "leftovers",
+    "efa",
+    "site",
+)
+for _subject in _SUBJECTS:
+    __import__(f"{__name__}.{_subject}")

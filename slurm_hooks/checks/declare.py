@@ -1,0 +1,120 @@
+"""How a check and its findings are declared. The CLI's listings and the docs' table derive from this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Callable, NamedTuple, TypeVar
+
+from node_spec import hardware
+from slurm_hooks.config import Settings
+from slurm_hooks.model import FAIL, NONE, REBOOT, Finding, GpuRef
+from slurm_hooks.snapshot import Gpu, Snapshot, Unread
+
+GPU_GROUP = "Gpu"
+_SHORTEST_WINDOW_SECONDS = 60  # one error in the second between two hooks is not 60 a minute
+
+
+class Rule:
+    """One kind of finding: what it means, what is done by default, and what a person should do."""
+
+    def __init__(
+        self,
+        code: str,
+        status: str,
+        remedy: str,
+        meaning: str,
+        advice: str,
+        software: bool = False,
+        unusable: bool = False,
+    ) -> None:
+        self.code = code
+        self.status = status
+        self.remedy = remedy
+        self.meaning = meaning
+        self.advice = advice
+        self.software = software
+        self.unusable = unusable
+
+    def found(self, message: str, gpu: GpuRef | None = None, /, **evidence: Any) -> Finding:
+        return Finding(self.code, self.status, self.remedy, gpu, message, evidence, self.software, self.unusable)
+
+
+class Context:
+    """All that a check may look at."""
+
+    def __init__(self, snapshot: Snapshot, settings: Settings) -> None:
+        self.snapshot = snapshot
+        self.settings = settings
+        self.limits: dict[str, Any] = settings["thresholds"]
+        self.instance_type = hardware.instance_type(snapshot.get("instance_type") or "")
+        self.expected_gpus: int | None = settings.get(
+            "expected_gpus", self.instance_type.gpu_count if self.instance_type else None
+        )
+
+    @property
+    def has_gpus(self) -> bool:
+        """Whether there is a GPU, or should be one. Saved files are always taken to be from a GPU node."""
+        snapshot = self.snapshot
+        if self.expected_gpus == 0:
+            return False
+        if self.expected_gpus or snapshot.get("pci_gpus") or snapshot.get("gpus") or not snapshot.get("hook"):
+            return True
+        return bool(snapshot.get("known_gpus") or snapshot.get("stuck_probe_seconds"))
+
+    def excuse_while_booting(self, what: str) -> None:
+        uptime = self.snapshot.get("uptime")
+        if uptime is not None and uptime < self.limits["boot_grace_seconds"]:
+            raise Unread(f"{what} {uptime:.0f} s after boot; a later run decides", applies=False)
+
+    def growth(self, device: str, name: str, now: int) -> tuple[int, float]:
+        """How much a counter has grown since the earlier sample, in all and per minute."""
+        earlier = self.snapshot.get("earlier", {})
+        before = earlier.get("counters", {}).get(device, {}).get(name)
+        if before is None:
+            raise Unread("a rate needs an earlier sample", applies=False)
+        change = now - before if now >= before else now  # counters restart when the driver reloads
+        return change, change * 60 / max(earlier["seconds_ago"], _SHORTEST_WINDOW_SECONDS)
+
+    def gpu_growth(self, gpu: Gpu, name: str) -> tuple[int, float]:
+        now = getattr(gpu, name)
+        return self.growth(gpu.uuid, name, now)
+
+    def configured(self, finding: Finding) -> Finding:
+        """The finding with the config's status and remedy."""
+        override = self.settings["findings"].get(finding.code, {})
+        if isinstance(override, str):
+            override = {"status": override}
+        status = override.get("status", finding.status)
+        own_remedy = REBOOT if finding.remedy == NONE else finding.remedy
+        return finding._replace(status=status, remedy=override.get("remedy", own_remedy) if status == FAIL else NONE)
+
+
+class Check(NamedTuple):
+    name: str
+    summary: str
+    rules: tuple[Rule, ...]
+    function: Callable[..., Iterator[Finding]]
+    per_gpu: bool
+    group: str
+
+
+CHECKS: list[Check] = []
+_Function = TypeVar("_Function", bound=Callable[..., Iterator[Finding]])
+
+
+def _declare(rules: tuple[Rule, ...], per_gpu: bool, group: str) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        CHECKS.append(Check(function.__name__, function.__doc__ or "", rules, function, per_gpu, group))
+        return function
+
+    return register
+
+
+def gpu_check(*rules: Rule) -> Callable[[_Function], _Function]:
+    """Declare `check(gpu, context)`, which is run on each GPU. Its findings get that GPU."""
+    return _declare(rules, True, GPU_GROUP)
+
+
+def node_check(*rules: Rule, group: str = GPU_GROUP) -> Callable[[_Function], _Function]:
+    """Declare `check(snapshot, context)`, which is run once."""
+    return _declare(rules, False, group)

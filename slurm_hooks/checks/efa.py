@@ -1,0 +1,66 @@
+"""Elastic Fabric Adapters. An instance type's most is not what was attached, so that is never expected."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from slurm_hooks.checks.declare import Context, Rule, node_check
+from slurm_hooks.model import FAIL, NONE, REBOOT, WARN, Finding
+from slurm_hooks.probes.efa import ERROR_COUNTERS
+from slurm_hooks.snapshot import Snapshot, Unread
+
+GROUP = "Efa"
+MISSING = Rule(
+    "efa.missing", FAIL, REBOOT,
+    "Fewer EFA devices work than are on the PCI bus, were seen earlier on this instance, or are configured.",
+    "Reboot; replace the machine if one stays away. If none works, the image lacks the EFA driver.",
+)  # fmt: skip
+ERRORS = Rule(
+    "efa.errors", WARN, NONE,
+    "An EFA error counter grows faster than `thresholds.efa_errors_per_minute`.",
+    "Timeouts and `remote` counters may be the peer's fault. `slurm-hooks preflight` tells which node is slow.",
+)  # fmt: skip
+STALLED = Rule(
+    "efa.device_stalled", WARN, NONE,
+    "The kernel says that an EFA device stopped answering its driver's commands.",
+    "If jobs' traffic over it fails, reboot.",
+)  # fmt: skip
+
+
+@node_check(MISSING, group=GROUP)
+def efa_devices(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
+    """Each EFA on the PCI bus has its RDMA device and its uverbs node, and none has gone."""
+    efa = snapshot.efa
+    expected = max(efa["functions"], efa["devices"], context.settings.get("expected_efas", snapshot.get("efa_seen", 0)))
+    if not expected:
+        raise Unread("this node has no EFA", applies=False)
+    if efa["uverbs"] < expected:
+        context.excuse_while_booting("EFA devices are still appearing")
+        message = (
+            f"{efa['uverbs']} of {expected} EFA devices are usable ({efa['functions']} on the PCI bus, "
+            f"{efa['devices']} RDMA devices, {efa['uverbs']} uverbs nodes)"
+        )
+        yield MISSING.found(message, expected=expected, **efa)._replace(software=efa["functions"] > 0 == efa["uverbs"])
+
+
+@node_check(ERRORS, STALLED, group=GROUP)
+def efa_errors(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
+    """EFA errors are rare. A counter that this hardware lacks is no error."""
+    for entry in snapshot.get("kernel", {}).get("entries", []):
+        if entry["code"] == STALLED.code:
+            finding = STALLED.found(f"the EFA at {entry['pci']} stopped answering", line=entry["line"])
+            if entry["new"] or context.configured(finding).status == FAIL:
+                yield finding
+    earlier = snapshot.get("earlier", {}).get("counters", {})
+    compared = [
+        (device, name, counters[name])
+        for device, counters in snapshot.efa_counters.items()
+        for name in ERROR_COUNTERS
+        if name in counters and name in earlier.get(device, {})
+    ]
+    if not compared:
+        raise Unread("a rate needs an earlier sample", applies=False)
+    for device, name, now in compared:
+        change, rate = context.growth(device, name, now)
+        if rate > context.limits["efa_errors_per_minute"]:
+            yield ERRORS.found(f"{device}: {name} grows by {rate:,.0f} a minute", device=device, change=change)

@@ -1,0 +1,152 @@
+"""Every GPU is there, and the driver answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from slurm_hooks.checks.declare import Context, Rule, gpu_check, node_check
+from slurm_hooks.model import FAIL, NONE, REBOOT, REPLACE, RESET, WARN, Finding
+from slurm_hooks.snapshot import Gpu, Snapshot, Unread
+from slurm_hooks.text import counted
+
+DRIVER_UNUSABLE = Rule(
+    "gpu.driver_unusable", FAIL, REBOOT,
+    "The node has GPUs, but NVML does not start: no driver, no library, or a driver that refuses.",
+    "Run `nvidia-smi` and read `dmesg`. If new nodes do the same, mend the image.",
+    software=True, unusable=True,
+)  # fmt: skip
+LIBRARY_MISMATCH = Rule(
+    "gpu.library_mismatch", FAIL, REBOOT,
+    "NVIDIA's library and the loaded kernel module are of different versions.",
+    "A reboot loads the matching module. Keep unattended upgrades away from the driver.",
+    software=True, unusable=True,
+)  # fmt: skip
+DRIVER_HUNG = Rule(
+    "gpu.driver_hung", FAIL, REBOOT,
+    "A probe has been stuck in the driver for longer than `thresholds.stuck_probe_seconds`.",
+    "Reboot. Look for Xid 119 or 120 in the kernel log.",
+    unusable=True,
+)  # fmt: skip
+MISSING = Rule(
+    "gpu.missing", FAIL, REBOOT,
+    "The driver shows fewer GPUs than are on the PCI bus, were seen earlier, or the instance type should have.",
+    "Reboot; if the GPU stays away, replace the machine.",
+    unusable=True,
+)  # fmt: skip
+LOST = Rule(
+    "gpu.lost", FAIL, REBOOT,
+    "The GPU no longer answers the driver.",
+    "Reboot; if it happens again, replace the machine.",
+    unusable=True,
+)  # fmt: skip
+RESET_REQUIRED = Rule(
+    "gpu.reset_required", FAIL, RESET,
+    "The driver refuses to use the GPU until it is reset.",
+    "Reset the GPU or reboot.",
+    unusable=True,
+)  # fmt: skip
+RECOVERY_ACTION = Rule(
+    "gpu.recovery_action", FAIL, RESET,
+    "The driver itself asks for a reset or a reboot. A request to recover the IMEX domain only warns.",
+    "Do as it asks. A request to reboot shows on every GPU; the kernel log names the culprit.",
+)  # fmt: skip
+CONDEMNED = Rule(
+    "gpu.condemned", FAIL, REPLACE,
+    "The ledger says that this GPU was replaced for a fault under another instance id.",
+    "The cloud gave the same host back. Send `slurm-hooks ledger export` to its support; "
+    "after a repair, `slurm-hooks ledger forget UUID`.",
+)  # fmt: skip
+
+# NVML's recovery actions: the name, the status and the remedy.
+RECOVERY_ACTIONS = {
+    1: ("a GPU reset", FAIL, RESET),
+    2: ("a node reboot", FAIL, REBOOT),
+    3: ("peer-to-peer traffic to be drained", FAIL, RESET),
+    4: ("a drain and a reset", FAIL, RESET),
+    5: ("the IMEX domain to be recovered", WARN, NONE),
+    6: ("a bus reset", FAIL, RESET),
+    7: ("a system reboot", FAIL, REBOOT),
+}
+_NO_DRIVER = ("DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND")
+_DEAD = ("GPU_IS_LOST", "GPU_NOT_FOUND", "INSUFFICIENT_POWER", "IRQ_ISSUE")
+_VITAL_SIGNS = ("uuid", "temperature", "clock_reasons", "pcie_width", "ecc_enabled", "power_limit_milliwatts")
+
+
+@node_check(DRIVER_UNUSABLE, LIBRARY_MISMATCH, DRIVER_HUNG)
+def driver(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
+    """The driver and its library start and answer."""
+    error = snapshot.errors.get("gpus")
+    stuck = snapshot.get("stuck_probe_seconds")
+    if stuck is not None and stuck >= context.limits["stuck_probe_seconds"]:
+        suspects = snapshot.get("stuck_gpus", [])
+        gpu = snapshot.gpu_at(suspects[0]) if len(suspects) == 1 else None
+        yield DRIVER_HUNG.found(f"a probe has been stuck in the driver for {stuck:.0f} s", gpu, gpus=suspects)
+    elif error == "LIB_RM_VERSION_MISMATCH":
+        yield LIBRARY_MISMATCH.found("the NVML library does not match the loaded kernel module", error=error)
+    elif error in (*_NO_DRIVER, *_DEAD, "RESET_REQUIRED", "UNKNOWN"):
+        finding = DRIVER_UNUSABLE.found(f"this node should have GPUs, but NVML gives {error}", error=error)
+        yield finding._replace(software=error in _NO_DRIVER)
+    else:
+        _ = snapshot.gpus  # skip or unknown, with the cause, if NVML was not read
+
+
+@node_check(MISSING)
+def gpu_count(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
+    """NVML shows every GPU that is on the PCI bus, and as many as the instance type has."""
+    gpus, on_bus, expected = snapshot.gpus, snapshot.get("pci_gpus"), context.expected_gpus
+    counts = {"nvml": len(gpus), "pci": None if on_bus is None else len(on_bus), "expected": expected}
+    known = [gpu["pci"] for gpu in snapshot.get("known_gpus", [])]
+    # A configured count beats the bus: one of the cards may be there for a display.
+    should_have = context.settings.get("expected_gpus", max(len(on_bus or []), len(known), expected or 0))
+    if len(gpus) < should_have:
+        seen = f"NVML shows {len(gpus)} of {counted(should_have, 'GPU')}"
+        absent = sorted({*(on_bus or []), *known} - {gpu.get("pci") for gpu in gpus})
+        if absent and all(gpu.get("pci") for gpu in gpus):
+            for address in absent:
+                yield MISSING.found(f"{seen}; {address} is missing", snapshot.gpu_at(address), **counts)
+        else:
+            # A count in the config can be a mistake, and proves no GPU unusable.
+            yield MISSING.found(seen, **counts)._replace(unusable="expected_gpus" not in context.settings)
+    elif expected is None:
+        what = f"instance type {snapshot.get('instance_type') or '(none given)'}"
+        bus = "" if on_bus is None else "; NVML shows all that are on the PCI bus"
+        raise Unread(f"no GPU count is on record for {what}{bus}", applies=False)
+
+
+@gpu_check(LOST, RESET_REQUIRED)
+def gpu_responds(gpu: Gpu, context: Context) -> Iterator[Finding]:
+    """Each GPU answers the driver."""
+    errors = set(gpu.errors.values())
+    dead = next((error for error in _DEAD if error in errors), None)
+    # A dead GPU often gives UNKNOWN to everything. One such answer is a quirk of one query.
+    if gpu.errors.get("*") == "UNKNOWN" or sum(gpu.errors.get(name) == "UNKNOWN" for name in _VITAL_SIGNS) >= 3:
+        dead = dead or "UNKNOWN"
+    if dead:
+        yield LOST.found(f"the GPU does not answer: NVML gives {dead}", error=dead)
+    elif "RESET_REQUIRED" in errors:
+        yield RESET_REQUIRED.found("the GPU must be reset before it can be used")
+    elif "*" in gpu.errors:
+        raise Unread(gpu.errors["*"])
+
+
+@gpu_check(RECOVERY_ACTION)
+def recovery_action(gpu: Gpu, context: Context) -> Iterator[Finding]:
+    """The driver asks for no recovery action."""
+    if gpu.recovery_action:
+        yield asked_for(RECOVERY_ACTION.found("", action=gpu.recovery_action), gpu.recovery_action)
+
+
+def asked_for(finding: Finding, action: int) -> Finding:
+    """A finding with the message, status and remedy of one of the driver's recovery actions."""
+    name, status, remedy = RECOVERY_ACTIONS.get(action, (f"recovery action {action}", WARN, NONE))
+    return finding._replace(message=f"the driver asks for {name}", status=status, remedy=remedy)
+
+
+@node_check(CONDEMNED)
+def condemned(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
+    """No GPU here was condemned under another instance id."""
+    records = {record["uuid"]: record for record in snapshot.condemned}
+    for gpu in snapshot.gpus:
+        if record := records.get(gpu.get("uuid")):
+            message = f"{gpu.uuid} was condemned for {record['code']} on {record['instance_id']}"
+            yield CONDEMNED.found(message, gpu.ref, incident=record["incident"], instance=record["instance_id"])

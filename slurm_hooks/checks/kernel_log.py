@@ -1,0 +1,179 @@
+"""The kernel log. A failure stays in force for the boot; a warning is given once, when it is new."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from slurm_hooks.checks import xids
+from slurm_hooks.checks.declare import Context, Rule, node_check
+from slurm_hooks.checks.inventory import asked_for
+from slurm_hooks.model import FAIL, IGNORE, NONE, REBOOT, RESET, WARN, Finding, GpuRef
+from slurm_hooks.snapshot import Snapshot, Unread
+from slurm_hooks.text import counted
+
+Entry = dict[str, Any]
+ANY_XID = Rule(
+    "xid.<number>", WARN, NONE,
+    "An error report from the driver. Each number has its own status; one not on record warns.",
+    "See `slurm-hooks explain xid.79`, with the number that you have.",
+)  # fmt: skip
+ANY_SXID = Rule(
+    "sxid.<number>", FAIL, REBOOT,
+    "An error report from an NVSwitch. One that is fatal fails, a non-fatal one warns, a corrected one is ignored.",
+    "Reboot; replace the machine if it returns. A lost GPU just before it is the likelier cause.",
+)  # fmt: skip
+OFF_BUS = Rule(
+    "kernel.gpu_off_bus", FAIL, REBOOT,
+    "The GPU has fallen off the bus.",
+    "Reboot; if it happens again, replace the machine.",
+    unusable=True,
+)  # fmt: skip
+UNSUPPORTED = Rule(
+    "kernel.gpu_unsupported", FAIL, REBOOT,
+    "The driver calls the GPU unsupported. It only warns once NVML shows that GPU.",
+    "If its siblings work, the GPU is faulty. If none does, the image has the wrong driver.",
+    unusable=True,
+)  # fmt: skip
+INIT_FAILED = Rule(
+    "kernel.init_failed", FAIL, REBOOT,
+    "The driver could not start the GPU. It only warns once NVML shows that GPU.",
+    "The lines before it in the log give the cause: firmware, host memory or the GPU itself.",
+    unusable=True,
+)  # fmt: skip
+NEEDS_RESET = Rule(
+    "kernel.reset_required", FAIL, RESET,
+    "The driver says that a GPU needs a reset. It only warns while NVML asks for no recovery action.",
+    "Reset the GPU or reboot.",
+)  # fmt: skip
+API_MISMATCH = Rule(
+    "kernel.api_mismatch", WARN, NONE,
+    "Some program's NVIDIA library does not match the kernel module.",
+    "Most often a container brought its own. If it is the node's, `gpu.library_mismatch` says so.",
+    software=True,
+)  # fmt: skip
+NVLINK_DISCOVERY = Rule(
+    "kernel.nvlink_discovery", WARN, NONE,
+    "The driver failed to discover an NVLink peer.",
+    "If a link is down for it, `gpu.nvlink_down` says so.",
+)  # fmt: skip
+RECORDS_LOST = Rule(
+    "kernel.records_lost", WARN, NONE,
+    "The kernel overwrote records before they were read, so an Xid may have been missed.",
+    "Find what floods the log, shorten HealthCheckInterval, or raise `log_buf_len`.",
+)  # fmt: skip
+
+_WITHOUT_XID = (OFF_BUS, UNSUPPORTED, INIT_FAILED, NEEDS_RESET, API_MISMATCH, NVLINK_DISCOVERY)
+_ALWAYS_FATAL_SXIDS = (12020, 22003, 22011, *range(23001, 23018))
+_MAX_WARNINGS = 50
+
+
+@node_check(ANY_XID, ANY_SXID, *_WITHOUT_XID, RECORDS_LOST)
+def kernel_log(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
+    """The kernel has logged no fault of a GPU or an NVSwitch since boot."""
+    kernel = snapshot.kernel
+    entries = [entry for entry in kernel["entries"] if not entry["code"].startswith("efa.")]
+    codes = {(entry["code"], entry["pci"]) for entry in entries}
+    warnings = 0
+    # A switch that fails after a GPU has died is the effect, so the GPU comes first.
+    for entry in sorted(entries, key=lambda entry: entry["code"].startswith("sxid.")):
+        finding = _judge(entry, entries, codes, context)
+        if finding is None:
+            continue
+        status = context.configured(finding).status
+        if status == FAIL or (status == WARN and entry["new"] and warnings < _MAX_WARNINGS):
+            warnings += status == WARN
+            times = f" ({entry['count']:,} times)" if entry["count"] > 1 else ""
+            evidence = {**finding.evidence, "count": entry["count"], "line": entry["line"]}
+            yield finding._replace(message=finding.message + times, evidence=evidence)
+    if kernel.get("lost"):
+        yield RECORDS_LOST.found(f"{counted(kernel['lost'], 'kernel record')} overwritten unread", count=kernel["lost"])
+    if not kernel.get("complete", True):
+        raise Unread("the kernel log could not be read to its end in time")
+
+
+def _judge(entry: Entry, entries: list[Entry], codes: set[tuple[str, str]], context: Context) -> Finding | None:
+    kind, _, name = entry["code"].partition(".")
+    if kind == "sxid":
+        return _switch_finding(int(name), entry)
+    gpu = context.snapshot.gpu_at(entry["pci"]) if entry["pci"] else None
+    if kind == "kernel":
+        told_twice = entry["code"] == OFF_BUS.code and ("xid.79", entry["pci"]) in codes
+        return None if told_twice else _finding_without_xid(entry, gpu, context.snapshot)
+    number, detail = int(name), entry["detail"]
+    if number == 45 and detail and (f"xid.{detail}", entry["pci"]) not in codes:  # its cause's line is gone
+        return _xid_finding(int(detail), "harmless" if detail == "74" else "", gpu)
+    if _superseded(number, entry, entries, codes, context.snapshot):
+        return None
+    return _escalated(_xid_finding(number, detail, gpu), entry, context)
+
+
+def _xid_finding(number: int, detail: str, gpu: GpuRef | None) -> Finding:
+    finding = xids.rule(number).found(xids.meaning(number)[2], gpu)
+    if number == 154 and detail:
+        return asked_for(finding, int(detail)) if int(detail) else finding._replace(status=IGNORE)
+    if detail == "harmless":
+        return finding._replace(status=WARN, remedy=NONE)
+    if detail in ("reset", "fatal"):
+        verdict = "fatal" if detail == "fatal" else "the driver asks for a reset"
+        return finding._replace(status=FAIL, remedy=RESET, message=f"{finding.message}: {verdict}")
+    return finding
+
+
+def _superseded(
+    number: int, entry: Entry, entries: list[Entry], codes: set[tuple[str, str]], snapshot: Snapshot
+) -> bool:
+    if number in (171, 172):  # they only say where an Xid 48 was
+        return ("xid.48", entry["pci"]) in codes
+    if number not in (154, 163):
+        return False
+    gpus = [gpu for gpu in snapshot.get("gpus", []) if gpu.get("pci") == entry["pci"]]
+    if number == 154 and any(gpu.get("recovery_action") is not None for gpu in gpus):
+        return True
+    ends_it = ("xid.154" if number == 154 else "xid.162", entry["pci"])
+    return any((other["code"], other["pci"]) == ends_it and _later(other, entry) for other in entries)
+
+
+def _later(one: Entry, other: Entry) -> bool:
+    """By time where there is one, since rotated logs are often given newest first."""
+    by_time = one["last"] is not None and other["last"] is not None and one["last"] != other["last"]
+    return bool(one["last"] > other["last"] if by_time else one["order"] > other["order"])
+
+
+def _escalated(finding: Finding, entry: Entry, context: Context) -> Finding:
+    rule = context.settings["escalate"].get(finding.code)
+    if not rule or finding.status == FAIL:
+        return finding
+    times = sorted(seconds for _, seconds in entry["bursts"])
+    if not any(last - first <= rule["window_seconds"] for first, last in zip(times, times[rule["count"] - 1 :])):
+        return finding
+    return finding._replace(
+        status=rule.get("status", FAIL),
+        remedy=rule.get("remedy", NONE),
+        message=f"{finding.message}, in {rule['count']} separate bursts within {rule['window_seconds']:g} s",
+        evidence={"jobs": [job for job, _ in entry["bursts"] if job]},
+    )
+
+
+def _switch_finding(number: int, entry: Entry) -> Finding:
+    severity = "fatal" if number in _ALWAYS_FATAL_SXIDS else entry["detail"]
+    message = f"{f'a {severity}' if severity else 'an'} error on the NVSwitch at {entry['pci'] or '?'}"
+    status = {"fatal": FAIL, "correctable": IGNORE}.get(severity, WARN)
+    return ANY_SXID.found(message)._replace(code=entry["code"], status=status)
+
+
+def _finding_without_xid(entry: Entry, gpu: GpuRef | None, snapshot: Snapshot) -> Finding:
+    rule = next(rule for rule in _WITHOUT_XID if rule.code == entry["code"])
+    sentence = rule.meaning.partition(". ")[0].rstrip(".")
+    finding = rule.found(sentence[0].lower() + sentence[1:], gpu)
+    gpus = snapshot.get("gpus", [])
+    if rule in (INIT_FAILED, UNSUPPORTED):
+        # A later try may have worked. Where NVML was asked, the checks on its answer decide.
+        doubted = bool(gpus) or "gpus" in snapshot.errors
+        if any(other.get("pci") == entry["pci"] and other.get("uuid") for other in gpus):
+            finding = finding._replace(message=finding.message + ", but it answers now")
+        elif gpus and snapshot.get("pci_gpus") is None:
+            doubted = False
+    else:
+        doubted = rule is NEEDS_RESET and bool(gpus) and all(other.get("recovery_action") == 0 for other in gpus)
+    return finding._replace(status=WARN) if doubted else finding

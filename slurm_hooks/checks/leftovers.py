@@ -1,0 +1,46 @@
+"""Processes that outlive their job."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from slurm_hooks.checks.declare import Context, Rule, node_check
+from slurm_hooks.model import NONE, WARN, Finding
+from slurm_hooks.snapshot import Snapshot, Unread
+
+LEFTOVER = Rule(
+    "gpu.leftover_process", WARN, NONE,
+    "A process that belongs to no running job is still on one of this job's GPUs. A user's doing, not the node's.",
+    "End it, or set `kill_leftovers`. A daemon that should stay goes in `allowed_processes`.",
+    software=True,
+)  # fmt: skip
+KILLED = Rule(
+    "gpu.leftover_killed", WARN, NONE,
+    "The epilog killed a process that was left on one of the job's GPUs.",
+    "Tell its owner. Containers started through a daemon are the usual cause.",
+    software=True,
+)  # fmt: skip
+_MAX_NAMED = 5
+
+
+@node_check(LEFTOVER, KILLED)
+def leftovers(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
+    """Nothing is left on the job's GPUs after a grace time."""
+    if not snapshot.get("job_gpus"):
+        raise Unread("no job's GPUs to look at", applies=False)
+    for gpu in snapshot.gpus:
+        for rule, what in ((LEFTOVER, "left on the GPU"), (KILLED, "killed")):
+            found = [p for p in snapshot.leftovers if p["gpu"] == gpu.index and p["killed"] == (rule is KILLED)]
+            if found:
+                yield rule.found(f"{what}: {_named(found)}", gpu.ref, cause="user", processes=found[:20])
+    for index in snapshot.job_gpus:
+        _ = snapshot.gpus[index].processes  # skip or unknown, with the cause, if they were not read
+
+
+def _named(processes: list[dict[str, Any]]) -> str:
+    # Their owner chose the names, and this text can become a drain reason.
+    names = [f"{re.sub(r'[^A-Za-z0-9_.-]', '?', p['name']) or '?'} (pid {p['pid']})" for p in processes]
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more

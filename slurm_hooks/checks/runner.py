@@ -1,0 +1,103 @@
+"""The loop that runs the checks. It owns the GPUs, the missing readings, the exceptions and the overrides."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from slurm_hooks.checks.declare import CHECKS, GPU_GROUP, Check, Context, Rule
+from slurm_hooks.checks.site import site_checks
+from slurm_hooks.config import Settings
+from slurm_hooks.model import IGNORE, NONE, PASS, SKIP, UNKNOWN, CheckResult, Finding, Report, worst
+from slurm_hooks.snapshot import Gpu, Snapshot, Unread
+from slurm_hooks.text import describe
+
+NOT_CHECKED = Rule(
+    "check.unknown", UNKNOWN, NONE,
+    "Something that should have been readable was not, so the checks that need it did not run.",
+    "The message gives the cause. No action is taken. Without root, run the command again with sudo.",
+)  # fmt: skip
+_EXPLANATIONS = {
+    "NO_PERMISSION": "no permission to read it; this needs root",
+    "NOT_SUPPORTED": "not supported here",
+}
+
+
+def judge(snapshot: Snapshot, settings: Settings) -> Report:
+    context = Context(snapshot, settings)
+    results = [_run(check, context) for check in (*CHECKS, *site_checks(snapshot))]
+    return Report(_with_causes(results, context), context.has_gpus)
+
+
+def _run(check: Check, context: Context) -> CheckResult:
+    if check.group == GPU_GROUP and not context.has_gpus:
+        return CheckResult(check.name, check.group, SKIP, [], "no GPU on this node, and none expected")
+    started = time.perf_counter()
+    findings: list[Finding] = []
+    outcomes: dict[str, list[tuple[str, Gpu | None]]] = {PASS: [], SKIP: [], UNKNOWN: []}
+    gpus = context.snapshot.get("gpus") if check.per_gpu else None
+    for gpu in gpus or [None]:
+        try:
+            findings.extend(_findings(check, gpu, context))
+            outcomes[PASS].append(("", gpu))
+        except Unread as unread:
+            outcomes[UNKNOWN if unread.applies else SKIP].append((unread.cause, gpu))
+        except Exception as error:  # a bug in one check must neither fail the node nor hide the rest
+            outcomes[UNKNOWN].append((f"the check broke: {describe(error)}", gpu))
+    status = worst(status for status, seen in outcomes.items() if seen)
+    result = CheckResult(check.name, check.group, status, findings, _cause(outcomes[status], gpus or []))
+    return _configured(result._replace(seconds=time.perf_counter() - started), context)
+
+
+def _findings(check: Check, gpu: Gpu | None, context: Context) -> Iterator[Finding]:
+    snapshot = context.snapshot
+    if not check.per_gpu:
+        yield from check.function(snapshot, context)
+    elif gpu is None:
+        raise Unread("NVML shows no GPU" if snapshot.gpus == [] else "", applies=False)
+    else:
+        for finding in check.function(gpu, context):
+            yield finding._replace(gpu=gpu.ref if gpu.get("uuid") or not gpu.get("pci") else snapshot.gpu_at(gpu.pci))
+
+
+def _cause(outcomes: list[tuple[str, Gpu | None]], gpus: list[Gpu]) -> str:
+    by_cause: dict[str, list[str]] = {}
+    for cause, gpu in outcomes:
+        by_cause.setdefault(_EXPLANATIONS.get(cause, cause), []).extend([str(gpu.ref)] if gpu else [])
+    return "; ".join(
+        f"{', '.join(names)}: {cause}" if cause and len(names) < len(gpus) else cause
+        for cause, names in by_cause.items()
+    )
+
+
+def _configured(result: CheckResult, context: Context) -> CheckResult:
+    findings = [finding for finding in map(context.configured, result.findings) if finding.status != IGNORE]
+    return result._replace(status=worst([result.status, *(finding.status for finding in findings)]), findings=findings)
+
+
+def _with_causes(results: list[CheckResult], context: Context) -> list[CheckResult]:
+    """Add one finding for each cause of `unknown`, however many checks it stopped."""
+    stopped: dict[tuple[str, str], list[int]] = {}
+    for position, result in enumerate(results):
+        if result.status == UNKNOWN and result.cause:
+            stopped.setdefault((result.group, result.cause), []).append(position)
+    for (_, cause), positions in stopped.items():
+        names = [results[position].name for position in positions]
+        subject = ", ".join(names) if len(names) <= 3 else f"{len(names)} checks"
+        first = results[positions[0]]
+        finding = context.configured(NOT_CHECKED.found(f"{subject} could not run: {cause}", checks=names))
+        if finding.status != IGNORE:
+            status = worst([UNKNOWN, finding.status])
+            results[positions[0]] = first._replace(status=status, findings=[*first.findings, finding])
+    return results
+
+
+def combined(reports: list[Report]) -> Report:
+    """One report for several captures of a node: each check's worst result, and each finding once."""
+    by_name: dict[str, CheckResult] = {}
+    for result in (result for report in reports for result in report.checks):
+        earlier = by_name.setdefault(result.name, result)
+        findings = {(finding.key, finding.message): finding for finding in earlier.findings + result.findings}
+        worse = earlier if worst([earlier.status, result.status]) == earlier.status else result
+        by_name[result.name] = worse._replace(findings=list(findings.values()))
+    return Report(list(by_name.values()), any(report.verdict != SKIP for report in reports))

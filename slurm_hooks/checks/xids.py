@@ -1,0 +1,125 @@
+"""What each Xid means and what is done about it.
+
+Whether an Xid fails a node follows the immediate action in NVIDIA's Xid catalog (October 2025).
+Xids from 162 on have no action there, and are judged from their names. Xid 64 is replaced, not
+reset, because the flag that it sets never clears.
+"""
+
+from __future__ import annotations
+
+from slurm_hooks.checks.declare import Rule
+from slurm_hooks.model import FAIL, IGNORE, NONE, REBOOT, REPLACE, RESET, WARN
+
+XIDS: dict[tuple[int, ...], tuple[str, str, str]] = {
+    (8,): (WARN, NONE, "a channel stopped making progress"),
+    (11,): (IGNORE, NONE, "a job sent invalid commands"),
+    (13,): (IGNORE, NONE, "a job's kernel raised an exception"),
+    (25,): (IGNORE, NONE, "a job sent illegal commands"),
+    (31,): (IGNORE, NONE, "a job used an invalid GPU address"),
+    (32,): (WARN, NONE, "commands could not be fetched"),
+    (37,): (WARN, NONE, "the firmware rejected a method"),
+    (38,): (WARN, NONE, "the firmware's watchdog fired"),
+    (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, 126, 127, 128, 129, 130, 131, 132, 133, 134, 135): (
+        WARN,
+        NONE,
+        "a copy engine faulted",
+    ),
+    (43,): (IGNORE, NONE, "a job's channel was reset after its fault"),
+    (44,): (WARN, NONE, "a context switch faulted"),
+    (45,): (IGNORE, NONE, "a channel was closed after some other event"),
+    (46,): (FAIL, RESET, "the GPU stopped answering in time"),
+    (48,): (FAIL, RESET, "a double-bit ECC error"),
+    (54,): (FAIL, REPLACE, "auxiliary power is not connected"),
+    (60,): (WARN, NONE, "the SEC2 or video engine faulted"),
+    (62,): (FAIL, RESET, "the power management controller halted"),
+    (63,): (WARN, NONE, "a row remap or page retirement was queued"),
+    (64,): (FAIL, REPLACE, "a row remap or page retirement failed"),
+    (66, 67): (WARN, NONE, "the driver made an illegal access"),
+    (68, 83, 84, 88, 89, 96, 97, 98): (WARN, NONE, "a video decoder faulted"),
+    (69,): (IGNORE, NONE, "a job sent the graphics engine an illegal method"),
+    (74,): (FAIL, RESET, "an NVLink error"),
+    (78,): (FAIL, REBOOT, "the vGPU does not match its host's driver"),
+    (79,): (FAIL, REBOOT, "the GPU has fallen off the bus"),
+    (80,): (WARN, NONE, "command data arrived corrupt"),
+    (82, 99, 100, 101, 102, 103, 104, 105): (WARN, NONE, "a JPEG engine faulted"),
+    (86, 139): (WARN, NONE, "an optical-flow engine faulted"),
+    (92,): (WARN, NONE, "many correctable ECC errors"),
+    (93,): (WARN, NONE, "the InfoROM has been written too often"),
+    (94,): (WARN, NONE, "a contained uncorrectable memory error"),
+    (95,): (FAIL, RESET, "an uncontained uncorrectable memory error"),
+    (106, 107): (IGNORE, NONE, "a test message on the management bus"),
+    (108,): (WARN, NONE, "an NVLink peer could not translate an address"),
+    (109,): (FAIL, RESET, "a context switch timed out"),
+    (110,): (FAIL, RESET, "a security fault in the hardware"),
+    (119,): (FAIL, RESET, "the GSP firmware timed out"),
+    (120,): (FAIL, RESET, "the GSP firmware crashed"),
+    (121,): (WARN, NONE, "a corrected error on the link to the CPU"),
+    (136,): (FAIL, RESET, "an NVLink failed to train"),
+    (137,): (IGNORE, NONE, "a job made an NVLink access without the right to"),
+    (140,): (FAIL, RESET, "an ECC error that the firmware could not recover from"),
+    (141,): (IGNORE, NONE, "a job's error on CUDA's fast path"),
+    (142,): (WARN, NONE, "a video encoder faulted"),
+    (143,): (FAIL, RESET, "the GPU could not be initialised"),
+    (144,): (WARN, NONE, "an NVLink 5 error in the SAW unit"),
+    (145,): (WARN, NONE, "an NVLink 5 error in the RLW unit"),
+    (146,): (WARN, NONE, "an NVLink 5 error in the TLW unit"),
+    (147,): (WARN, NONE, "an NVLink 5 error in the TREX unit"),
+    (148,): (WARN, NONE, "an NVLink 5 error in the NVLPW unit"),
+    (149,): (WARN, NONE, "an NVLink 5 error in the NETIR unit"),
+    (150,): (WARN, NONE, "an NVLink 5 error in the MSE unit"),
+    (151,): (FAIL, REBOOT, "key rotation failed in confidential mode"),
+    (152,): (IGNORE, NONE, "the DLA made a bad memory access"),
+    (153,): (IGNORE, NONE, "the DLA timed out"),
+    (154,): (WARN, NONE, "the driver's recovery action changed"),
+    (155,): (FAIL, RESET, "the driver declared an NVLink failed"),
+    (156,): (FAIL, RESET, "a compute unit is to be retired"),
+    (157,): (WARN, NONE, "retiring a compute unit failed"),
+    (158,): (FAIL, RESET, "a fatal timeout inside the GPU"),
+    (159,): (WARN, NONE, "an error on the link to the CPU"),
+    (160,): (WARN, NONE, "a memory channel is to be repaired"),
+    (161,): (WARN, NONE, "repairing a memory channel failed"),
+    (162,): (IGNORE, NONE, "power smoothing is on again"),
+    (163,): (WARN, NONE, "power smoothing was turned off"),
+    (164,): (WARN, NONE, "the power-smoothing circuit is nearly worn out"),
+    (165,): (WARN, NONE, "the power-smoothing circuit is worn out"),
+    (166,): (WARN, NONE, "NVLink traffic came before its encryption was ready"),
+    (167,): (FAIL, REBOOT, "a fatal timeout on PCIe"),
+    (168,): (FAIL, REBOOT, "errors have reduced the usable memory"),
+    (169,): (FAIL, RESET, "the SEC2 controller halted"),
+    (170,): (WARN, NONE, "an NVLink interrupt in confidential mode"),
+    (171,): (FAIL, RESET, "a double-bit ECC error in DRAM"),
+    (172,): (FAIL, RESET, "a double-bit ECC error in SRAM"),
+    (173,): (FAIL, REBOOT, "the link to the CPU failed"),
+    (174,): (WARN, NONE, "a channel was reset and its process ended"),
+    (175,): (WARN, NONE, "an error in the memory subsystem"),
+    (176,): (WARN, NONE, "PCIe errors that were corrected"),
+}
+CAUSED_BY_THE_JOB = frozenset([11, 13, 25, 31, 32, 43, 69, 137, 141, 174])
+_UNUSABLE = (79, 119, 120, 143)
+_SOFTWARE = (78,)
+_DEPENDS_ON_TEXT = {
+    (45,): "One that names an earlier Xid as its cause is judged as that Xid.",
+    (74,): "It only warns if all the error bits that it prints are harmless ones.",
+    (94,): "It fails, with the remedy reset, if the line says `RST: Yes`.",
+    tuple(range(144, 151)): "It fails, with the remedy reset, if the line says `Fatal`.",
+    (154,): "The newest line for a GPU is judged as `gpu.recovery_action` is, unless NVML can be asked.",
+    (163,): "A later Xid 162 cancels it.",
+}
+_ADVICE = {
+    IGNORE: "Nothing is wrong with the node. To catch repeats on one GPU, use `[escalate]`.",
+    WARN: "The job that met it may have failed; the node can carry on. To catch repeats, use `[escalate]`.",
+    FAIL: "It stays in force until a reboot. After a GPU reset by hand, run `slurm-hooks clear`.",
+}
+
+
+def meaning(number: int) -> tuple[str, str, str]:
+    """The status, the remedy and a phrase."""
+    unlisted = (WARN, NONE, "an error that is not on record")
+    return next((entry for numbers, entry in XIDS.items() if number in numbers), unlisted)
+
+
+def rule(number: int) -> Rule:
+    status, remedy, phrase = meaning(number)
+    note = next((f" {note}" for numbers, note in _DEPENDS_ON_TEXT.items() if number in numbers), "")
+    text = f"{phrase[0].upper()}{phrase[1:]}.{note}"
+    return Rule(f"xid.{number}", status, remedy, text, _ADVICE[status], number in _SOFTWARE, number in _UNUSABLE)

@@ -1,0 +1,63 @@
+"""EFA devices. The driver hard-codes their port state as active, so that is not read."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from slurm_hooks import paths
+from slurm_hooks.files import names_in, read_small
+
+ERROR_COUNTERS = (
+    "rx_drops",
+    "rdma_read_wr_err",
+    "rdma_write_wr_err",
+    "retrans_timeout_events",
+    "unresponsive_remote_events",
+    "impaired_remote_conn_events",
+)
+TRAFFIC_COUNTERS = ("tx_bytes", "rx_bytes", "rdma_read_bytes", "rdma_write_bytes", "retrans_pkts")
+_RDMA_DEVICES = "/sys/class/infiniband"
+
+
+def rdma_devices() -> list[str]:
+    """The RDMA devices that are EFAs. p6-b200 also lists two NVLink management ports."""
+    folder = paths.machine(_RDMA_DEVICES)
+    found = []
+    for name in names_in(folder):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            ids = [read_small(f"{folder}/{name}/device/{part}") for part in ("vendor", "device")]
+            if ids[0] == "0x1d0f" and ids[1].startswith("0xefa"):
+                found.append(name)
+    return found
+
+
+def inventory(functions: list[str]) -> dict[str, Any]:
+    devices = rdma_devices()
+    nodes = names_in(paths.machine("/dev/infiniband"))
+    folder = paths.machine(_RDMA_DEVICES)
+    bound = {os.path.basename(os.path.realpath(f"{folder}/{name}/device")) for name in devices}
+    verbs = {name: names_in(f"{folder}/{name}/device/infiniband_verbs") for name in devices}
+    if any(verbs.values()):
+        usable = sum(any(node in nodes for node in own) for own in verbs.values())
+    else:
+        usable = min(len(devices), sum(node.startswith("uverbs") for node in nodes))
+    return {
+        "functions": len(functions),
+        "devices": len(devices),
+        "uverbs": usable,
+        "unbound": [address for address in functions if address not in bound] if bound & {*functions} else [],
+    }
+
+
+def counters(names: tuple[str, ...] = ERROR_COUNTERS + TRAFFIC_COUNTERS) -> dict[str, dict[str, int]]:
+    """Counters by device. Reading one sends the device a command, which can block; older Nitro lacks some."""
+    found: dict[str, dict[str, int]] = {}
+    for device in rdma_devices():
+        folder = paths.machine(f"{_RDMA_DEVICES}/{device}/ports/1/hw_counters")
+        found[device] = {}
+        for name in names:
+            with suppress(OSError, ValueError):
+                found[device][name] = int(read_small(f"{folder}/{name}"))
+    return found

@@ -1,0 +1,88 @@
+"""The running kernel's log. Each record is read once, by a cursor that lasts as long as the boot."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Container, Iterator
+from typing import Any, Callable
+
+from slurm_hooks import paths
+from slurm_hooks.deadline import Deadline
+from slurm_hooks.probes.kernel_messages import MESSAGE_STARTS
+from slurm_hooks.probes.kernel_tally import Tally
+from slurm_hooks.state import Store
+
+_STARTS = tuple(start.encode() for start in MESSAGE_STARTS)
+_LOWEST_USER_PRIORITY = 8  # a record written from user space never has facility 0
+
+
+def unescape(text: str) -> str:
+    """kmsg writes every unprintable byte, a newline too, as \\xNN."""
+    return re.sub(r"\\x([0-9a-f]{2})", lambda byte: chr(int(byte[1], 16)), text) if "\\x" in text else text
+
+
+def read(boot: Store, limit: Deadline, timed: Container[str], job_on: Callable[[str], str | None]) -> dict[str, Any]:
+    """This boot's tally, with `lost` (records overwritten unread) and `complete`. Raises OSError."""
+    fd = os.open(paths.machine("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        mode = os.fstat(fd).st_mode
+        if not (stat.S_ISCHR(mode) or stat.S_ISREG(mode)):
+            raise OSError("/dev/kmsg is not the kernel's log")
+        with boot.edit("kernel") as saved:
+            tally = Tally(saved, timed, lambda microseconds: int(microseconds) / 1e6, job_on)
+            cursor = saved.get("cursor", -1)
+            # The device numbers its records from 0. A plain file is an excerpt, and may start anywhere.
+            cursor, lost, complete = _take(_lines(fd), tally, cursor, stat.S_ISCHR(mode), limit)
+            seen = tally.to_json()
+            saved.update(seen, cursor=cursor, entries=[{**entry, "new": 0} for entry in seen["entries"]])
+    finally:
+        os.close(fd)
+    return {**seen, "lost": lost, "complete": complete}
+
+
+def clear(boot: Store) -> list[dict[str, Any]]:
+    """Put all that has been logged so far out of force, and return it."""
+    entries: list[dict[str, Any]] = read(boot, Deadline(60), (), lambda pci: None)["entries"]
+    with boot.edit("kernel") as saved:
+        saved["entries"] = []
+    return entries
+
+
+def _take(lines: Iterator[bytes], tally: Tally, cursor: int, from_zero: bool, limit: Deadline) -> tuple[int, int, bool]:
+    lost = 0
+    for count, line in enumerate(lines):
+        if count % 4096 == 4095 and not limit.left():
+            return cursor, lost, False
+        try:
+            priority, number, microseconds, rest = line.split(b",", 3)
+            sequence = int(number)
+            if sequence <= cursor:
+                continue
+            from_kernel = int(priority) < _LOWEST_USER_PRIORITY and microseconds.isdigit()
+        except ValueError:  # a record's dictionary lines
+            continue
+        if cursor >= 0 or from_zero:
+            lost += sequence - cursor - 1
+        cursor = sequence
+        message = rest.partition(b";")[2]
+        if from_kernel and message.startswith(_STARTS):
+            tally.add(unescape(message.decode("utf-8", "replace")).rstrip(), microseconds)
+    return cursor, lost, True
+
+
+def _lines(fd: int) -> Iterator[bytes]:
+    unfinished = b""
+    while True:
+        try:
+            chunk = os.read(fd, 16384)
+        except BrokenPipeError:  # overwritten under us; the gap in the numbers shows it
+            continue
+        except BlockingIOError:
+            chunk = b""
+        if not chunk:
+            yield unfinished
+            return
+        *lines, unfinished = (unfinished[-16384:] + chunk).split(b"\n")
+        yield from lines

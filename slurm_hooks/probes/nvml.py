@@ -1,0 +1,203 @@
+"""Read all GPUs through NVML, side by side, in a child that the hook can abandon.
+
+An abandoned probe is left running, with a locked marker file. A cold driver can take 25 s, so only
+a later run can tell slow from stuck: it finds the marker still locked, and starts no second probe.
+"""
+
+from __future__ import annotations
+
+import _thread
+import fcntl
+import os
+import sys
+import time
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from slurm_hooks import files, paths
+from slurm_hooks.deadline import Child, Deadline, Send
+from slurm_hooks.snapshot import Gpu, Snapshot
+
+TIMED_OUT = "the driver did not answer in time"
+_MARKERS = paths.RUNTIME + "/probes"
+_RETRY_SECONDS = 0.25
+
+
+class Probe:
+    """With `tracked` false the probe leaves no marker, and is killed if it is late."""
+
+    def __init__(self, limit: Deadline, pause: float, with_inforom: bool, tracked: bool) -> None:
+        self._limit = limit
+        self._tracked = tracked
+
+        def work(send: Send) -> None:
+            with _marker(limit, tracked):
+                _read_all(send, pause, with_inforom)
+
+        self._child = Child(work)
+
+    def collect(self, snapshot: Snapshot) -> list[Gpu]:
+        """Put what has come by the deadline into the snapshot. Returns the GPUs that are stuck."""
+        readings: dict[int, dict[str, Any]] | None = None
+        unfinished: set[int] = set()
+        failure = ""
+        try:
+            for kind, value in self._child.messages(self._limit):
+                if kind == "error":
+                    snapshot.errors["gpus"] = value
+                elif kind == "version":
+                    snapshot.driver_version = value
+                elif kind == "count":
+                    readings = {index: {"index": index, "errors": {}} for index in range(value)}
+                    unfinished = set(readings)
+                elif readings is not None:
+                    readings[value["index"]] = value
+                    if kind == "done":
+                        unfinished.discard(value["index"])
+        except TimeoutError:
+            failure = TIMED_OUT
+            if not self._tracked:
+                self._child.kill()
+        except ChildProcessError as error:
+            failure = f"the probe failed: {error}"
+        if readings is None:
+            snapshot.errors.setdefault("gpus", failure)
+            return []
+        snapshot.gpus = [Gpu(**gpu) for gpu in readings.values()]
+        for index in unfinished:
+            snapshot.gpus[index].errors["*"] = failure or "the probe failed"
+        return [snapshot.gpus[index] for index in sorted(unfinished)] if failure == TIMED_OUT else []
+
+
+def stuck_for(tidy: bool) -> float | None:
+    """How long the oldest abandoned probe has been running; None if there is none."""
+    folder = paths.machine(_MARKERS)
+    now = time.monotonic()
+    ages = []
+    with suppress(OSError):
+        for name in files.names_in(folder):
+            with suppress(OSError, ValueError):
+                _, started, due = map(float, name.split("-"))
+                if now < due:
+                    continue
+                if _is_locked(f"{folder}/{name}"):
+                    ages.append(now - started)
+                elif tidy:
+                    files.remove(f"{folder}/{name}")
+    return max(ages, default=None)
+
+
+def _is_locked(path: str) -> bool:
+    with open(files.open_own(path, os.O_RDONLY), "rb") as marker:
+        try:
+            fcntl.flock(marker, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+@contextmanager
+def _marker(limit: Deadline, tracked: bool) -> Iterator[None]:
+    path = paths.machine(f"{_MARKERS}/{os.getpid()}-{time.monotonic():.3f}-{limit.at - 0.001:.3f}")
+    if tracked:
+        with suppress(OSError):
+            files.make_folder(paths.machine(paths.RUNTIME))
+            files.make_folder(os.path.dirname(path))
+            # Only root may open it, or a user could hold the lock and fake a hung driver.
+            files.lock(files.open_own(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), 1)
+    try:
+        yield
+    finally:
+        files.remove(path)
+
+
+def _import_pynvml() -> Any:
+    """Import pynvml without ctypes.util, which is half of its import time and which it never calls.
+
+    Only for a probe's own process: nothing else there may need ctypes.util.
+    """
+    if "ctypes.util" not in sys.modules:
+
+        def find_library(name: str) -> str | None:
+            sys.modules.pop("ctypes.util", None)
+            from ctypes.util import find_library
+
+            return find_library(name)
+
+        stand_in = types.ModuleType("ctypes.util")
+        vars(stand_in)["find_library"] = find_library
+        sys.modules["ctypes.util"] = stand_in
+    import pynvml
+
+    return pynvml
+
+
+def _read_all(send: Send, pause: float, with_inforom: bool) -> None:
+    pynvml = _import_pynvml()
+    from slurm_hooks.probes.nvml_gpu import WORTH_A_RETRY, GpuReader, error_name
+
+    for last_try in (False, True):
+        try:
+            pynvml.nvmlInit()
+            count = pynvml.nvmlDeviceGetCount()
+            break
+        except pynvml.NVMLError as error:
+            if last_try or error_name(error) not in WORTH_A_RETRY:
+                send(["error", error_name(error)])
+                return
+            time.sleep(_RETRY_SECONDS)
+    send(["count", count])
+
+    def read_once(index: int) -> GpuReader:
+        reader = GpuReader(index)
+        if reader.open():
+            reader.identity()
+            send(["partial", reader.readings])  # so that it has a name if it now gets stuck
+            reader.health()
+            reader.processes()
+        return reader
+
+    def read_gpu(index: int, finished: _thread.LockType) -> None:
+        try:
+            reader = read_once(index)
+            if WORTH_A_RETRY & set(reader.errors.values()):
+                time.sleep(_RETRY_SECONDS)
+                reader = read_once(index)
+            if "*" not in reader.errors:
+                reader.second_samples(pause, count)
+                if with_inforom:
+                    reader.inforom()
+            send(["done", reader.readings])
+        finally:
+            finished.release()
+
+    running = [_thread.allocate_lock() for _ in range(count)]
+    for index, finished in enumerate(running):
+        finished.acquire()
+        _thread.start_new_thread(read_gpu, (index, finished))
+    with suppress(pynvml.NVMLError, UnicodeError):
+        version = pynvml.nvmlSystemGetDriverVersion()
+        send(["version", version.decode() if isinstance(version, bytes) else version])
+    for finished in running:
+        finished.acquire()
+    # No nvmlShutdown: it can block too, and the exit that follows releases everything.
+
+
+def wait_for_processes_to_leave(pids_by_gpu: dict[int, set[int]], grace: Deadline) -> list[int]:
+    """The pids still on their GPUs when the grace time ends. Call it in a child."""
+    _import_pynvml().nvmlInit()
+    from slurm_hooks.probes.nvml_gpu import GpuReader
+
+    readers = {index: GpuReader(index) for index in pids_by_gpu}
+    for reader in readers.values():
+        reader.open()
+    while True:
+        staying: set[int] = set()
+        for index, reader in readers.items():
+            reader.processes()
+            staying |= pids_by_gpu[index] & set(reader.readings.get("processes", pids_by_gpu[index]))
+        if not staying or not grace.left():
+            return sorted(staying)
+        time.sleep(grace.left(0.1))

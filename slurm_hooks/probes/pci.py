@@ -1,0 +1,62 @@
+"""The PCI bus, through sysfs. Vendor and class are cached by the kernel, so reading cannot block."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from slurm_hooks import paths
+from slurm_hooks.files import read_small
+
+DEVICES = "/sys/bus/pci/devices"
+_NVIDIA, _AMAZON = "0x10de", "0x1d0f"
+
+
+class Bus(NamedTuple):
+    gpus: list[str]
+    nvswitches: int
+    efas: list[str]
+
+
+def normal_address(text: str) -> str:
+    """NVML's `00000000:8F:00.0` and the kernel log's `0000:8f:00` as sysfs spells them; else empty."""
+    match = re.fullmatch(r"([0-9a-f]{1,8}):([0-9a-f]{2}:[0-9a-f]{2})(\.[0-7])?", text.strip().lower())
+    return f"{int(match[1], 16):04x}:{match[2]}{match[3] or '.0'}" if match else ""
+
+
+def scan() -> Bus:
+    folder = paths.machine(DEVICES)
+    gpus, nvswitches, efas = [], 0, []
+    for address in sorted(os.listdir(folder)):
+        device = f"{folder}/{address}"
+        with suppress(FileNotFoundError):  # removed while we looked
+            vendor = read_small(f"{device}/vendor")
+            if vendor == _NVIDIA and not _given_to_a_guest(device):
+                kind = read_small(f"{device}/class")
+                if kind.startswith(("0x0300", "0x0302")):
+                    gpus.append(address)
+                nvswitches += kind.startswith("0x0680")
+            elif vendor == _AMAZON and read_small(f"{device}/device").startswith("0xefa"):
+                efas.append(address)
+    return Bus(gpus, nvswitches, efas)
+
+
+def _given_to_a_guest(device: str) -> bool:
+    try:
+        return os.path.basename(os.readlink(f"{device}/driver")) in ("vfio-pci", "pci-stub")
+    except OSError:
+        return False
+
+
+def aer_counters(address: str) -> dict[str, int]:
+    """A device's AER totals. A guest often has none."""
+    totals = {}
+    for kind in ("correctable", "nonfatal", "fatal"):
+        with suppress(OSError, ValueError):
+            text = read_small(paths.machine(f"{DEVICES}/{address}/aer_dev_{kind}"))
+            if "TOTAL_ERR_" in text:
+                totals[kind] = int(text.rpartition("TOTAL_ERR_")[2].partition(" ")[2])
+    counters = {"pcie_correctable": totals.pop("correctable")} if "correctable" in totals else {}
+    return {**counters, "pcie_uncorrectable": sum(totals.values())} if totals else counters

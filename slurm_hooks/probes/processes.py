@@ -1,0 +1,81 @@
+"""Processes on the node, through /proc, with no call to Slurm."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+from slurm_hooks import paths
+from slurm_hooks.files import names_in, read_small
+from slurm_hooks.snapshot import Unread
+
+_FABRIC_MANAGER = "nv-fabricmanage"  # the kernel keeps 15 characters
+_FABRIC_MANAGER_PID_FILE = "/run/nvidia-fabricmanager/nv-fabricmanager.pid"
+_STEP_TITLE = r"slurmstepd: \[(\d+)\."
+
+
+def _attribute(pid: int | str, name: str) -> str:
+    try:
+        return read_small(paths.machine(f"/proc/{pid}/{name}"))
+    except OSError:
+        return ""
+
+
+def _pids() -> list[str]:
+    return [name for name in names_in(paths.machine("/proc")) if name.isdigit()]
+
+
+def fabric_manager_pid(last_seen: str) -> str:
+    """Its pid, or the empty string if it is not running."""
+    guesses = [last_seen]
+    with suppress(OSError):
+        guesses.append(read_small(paths.machine(_FABRIC_MANAGER_PID_FILE)))
+    for candidates in (lambda: filter(str.isdigit, guesses), _pids):
+        for pid in candidates():
+            if _attribute(pid, "comm").startswith(_FABRIC_MANAGER):
+                return pid
+    if _attribute(1, "comm") not in ("systemd", "init"):  # in a container, or with hidepid
+        raise Unread("the host's processes cannot be seen from here")
+    return ""
+
+
+def jobs_with_steps() -> set[str]:
+    """Jobs that have a step on this node."""
+    steps = (pid for pid in _pids() if _attribute(pid, "comm") == "slurmstepd")
+    return {match[1] for pid in steps if (match := re.match(_STEP_TITLE, _attribute(pid, "cmdline")))}
+
+
+def describe_process(pid: int) -> dict[str, Any]:
+    """A process's name, owner and job, as far as they can be told."""
+    uid = re.search(r"^Uid:\s+(\d+)", _attribute(pid, "status"), re.MULTILINE)
+    return {
+        "pid": pid,
+        "name": _attribute(pid, "comm"),
+        "uid": int(uid[1]) if uid else None,
+        "job_id": _job(pid),
+    }
+
+
+def _job(pid: int) -> str | None:
+    match = re.search(r"/job_(\d+)", _attribute(pid, "cgroup"))
+    ancestor = str(pid)
+    for _ in range(32):
+        parent = re.search(r"^PPid:\s+([1-9]\d*)", _attribute(ancestor, "status"), re.MULTILINE)
+        if match or not parent:
+            break
+        ancestor = parent[1]
+        match = re.match(_STEP_TITLE, _attribute(ancestor, "cmdline"))
+    return match[1] if match else None
+
+
+def kill(pid: int) -> bool:
+    """NVML can report a pid that is out of range, and a careless signal to it could hit a group."""
+    if not 1 < pid < 2**22 or pid == os.getpid():
+        return False
+    try:
+        os.kill(pid, 9)
+    except OSError:
+        return False
+    return True
