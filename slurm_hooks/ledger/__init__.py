@@ -1,0 +1,1 @@
+"""The fleet's memory, off the node: incidents, actions, condemned GPUs and the brake."""

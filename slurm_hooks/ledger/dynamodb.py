@@ -1,0 +1,80 @@
+"""A ledger in a DynamoDB table with the string keys `kind` (partition) and `key` (sort)."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from slurm_hooks.ledger.backend import Record
+
+
+class Table:
+    shared = True
+
+    def __init__(self, name: str, region: str) -> None:
+        self.location = f"DynamoDB table {name}"
+        self._name = name
+        patience = Config(connect_timeout=2, read_timeout=5, retries={"mode": "standard", "max_attempts": 2})
+        with self._as_os_error():
+            self._client = boto3.client("dynamodb", region_name=region or None, config=patience)
+
+    @contextmanager
+    def _as_os_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, ClientError) as error:
+            raise OSError(f"{self.location}: {error}") from error
+
+    def _key(self, kind: str, key: str) -> dict[str, Any]:
+        return {"kind": {"S": kind}, "key": {"S": key}}
+
+    def _item(self, kind: str, key: str, record: Record) -> dict[str, Any]:
+        # Compressed, since an item holds 400 KB at most and an incident carries its snapshot.
+        return {**self._key(kind, key), "body": {"B": zlib.compress(json.dumps(record).encode())}}
+
+    def create(self, kind: str, key: str, record: Record) -> bool:
+        with self._as_os_error():
+            try:
+                self._client.put_item(
+                    TableName=self._name,
+                    Item=self._item(kind, key, record),
+                    ConditionExpression="attribute_not_exists(body)",
+                )
+            except self._client.exceptions.ConditionalCheckFailedException:
+                return False
+        return True
+
+    def put(self, kind: str, key: str, record: Record) -> None:
+        with self._as_os_error():
+            self._client.put_item(TableName=self._name, Item=self._item(kind, key, record))
+
+    def get(self, kind: str, key: str) -> Record | None:
+        with self._as_os_error():
+            reply = self._client.get_item(TableName=self._name, Key=self._key(kind, key), ConsistentRead=True)
+        try:
+            return dict(json.loads(zlib.decompress(reply["Item"]["body"]["B"]))) if "Item" in reply else None
+        except (KeyError, TypeError, zlib.error) as error:
+            raise ValueError(repr(error)) from None
+
+    def keys(self, kind: str) -> list[str]:
+        with self._as_os_error():
+            pages = self._client.get_paginator("query").paginate(
+                TableName=self._name,
+                KeyConditionExpression="#kind = :kind",
+                ProjectionExpression="#key",
+                ExpressionAttributeNames={"#kind": "kind", "#key": "key"},
+                ExpressionAttributeValues={":kind": {"S": kind}},
+                ConsistentRead=True,
+            )
+            return [item["key"]["S"] for page in pages for item in page["Items"]]
+
+    def delete(self, kind: str, key: str) -> None:
+        with self._as_os_error():
+            self._client.delete_item(TableName=self._name, Key=self._key(kind, key))

@@ -1,0 +1,61 @@
+"""A ledger in a folder, a file for each record. It uses link() and no locks, so it is safe on NFS."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import stat
+
+from slurm_hooks import files
+from slurm_hooks.ledger.backend import Record
+
+
+class Folder:
+    def __init__(self, path: str, shared: bool) -> None:
+        self.location = path
+        self.shared = shared
+        if os.path.lexists(path):
+            info = os.stat(path)
+            # Whoever can write here can condemn a GPU or set the brake.
+            if info.st_uid not in (0, os.geteuid()) or info.st_mode & stat.S_IWOTH:
+                raise PermissionError(errno.EPERM, "refused: only root may own and write the ledger", path)
+        elif shared:
+            os.stat(os.path.dirname(path))  # a missing mount is an error, not an empty ledger
+
+    def _path(self, kind: str, key: str) -> str:
+        return f"{self.location}/{kind}/{key}.json"
+
+    def _writable_path(self, kind: str, key: str) -> str:
+        files.make_folder(self.location)
+        files.make_folder(f"{self.location}/{kind}")
+        return self._path(kind, key)
+
+    def create(self, kind: str, key: str, record: Record) -> bool:
+        path = self._writable_path(kind, key)
+        temporary = files.write_temporary(path, json.dumps(record).encode() + b"\n", durable=True)
+        try:
+            os.link(temporary, path)
+        except FileExistsError:
+            return os.stat(temporary).st_nlink == 2  # NFS can repeat a link that worked, and report this
+        finally:
+            files.remove(temporary)
+        return True
+
+    def put(self, kind: str, key: str, record: Record) -> None:
+        files.replace(self._writable_path(kind, key), json.dumps(record).encode() + b"\n", durable=True)
+
+    def get(self, kind: str, key: str) -> Record | None:
+        try:
+            record = json.loads(files.read_own(self._path(kind, key)))
+        except FileNotFoundError:
+            return None
+        if not isinstance(record, dict):
+            raise ValueError("not a JSON object")
+        return record
+
+    def keys(self, kind: str) -> list[str]:
+        return [name[:-5] for name in files.names_in(f"{self.location}/{kind}") if name.endswith(".json")]
+
+    def delete(self, kind: str, key: str) -> None:
+        os.unlink(self._path(kind, key))

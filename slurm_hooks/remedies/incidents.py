@@ -1,0 +1,108 @@
+"""Write a node's incidents, and what was done about them, to the ledger."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+from slurm_hooks import deadline
+from slurm_hooks.ledger.backend import Record
+from slurm_hooks.ledger.records import ACTIONS, INCIDENTS, JOBS, Ledger, key_of
+from slurm_hooks.model import REPLACE, Finding
+from slurm_hooks.remedies import brake
+from slurm_hooks.remedies.decision import CONDEMNED_CODE, Decision
+from slurm_hooks.run import Run
+from slurm_hooks.snapshot import Snapshot
+
+_MAX_INCIDENTS = 32  # for one run; each carries the whole snapshot anyway
+
+
+class Scribe:
+    """Each use of the ledger has a time limit, and after one that fails there is no other."""
+
+    def __init__(self, run: Run, snapshot: Snapshot) -> None:
+        self._run = run
+        self._snapshot = snapshot
+        self.answering = True
+        node = run.node
+        self._origin = {
+            "instance_id": node.instance_id,
+            "instance_type": node.instance_type,
+            "node": node.name,
+            "queue": node.queue,
+            "cluster": node.cluster,
+            "zone": node.zone,
+            "boot_id": run.state.boot_id,
+            "mode": run.settings["mode"],
+        }
+
+    def _use(self, work: Callable[[Ledger], Any]) -> Any:
+        run = self._run
+        if self.answering:
+            # A quarter of what is left at most, so that the call to Slurm keeps its share.
+            limit = run.deadline.within(min(run.settings["ledger"]["timeout_seconds"], run.deadline.left() / 4))
+            try:
+                return deadline.call(lambda: work(Ledger.open(run.settings, run.node.region)), limit)
+            except OSError as error:
+                self.answering = False
+                run.report_error("Ledger", error)
+        return None
+
+    def incident_id(self, failure: Finding) -> str:
+        return key_of(self._run.node.instance_id, self._run.state.boot_id[:8], *failure.key.split(" "))
+
+    def record_incidents(self, failures: list[Finding]) -> None:
+        evidence = {
+            **self._origin,
+            "hook": self._run.hook,
+            "job_id": self._run.job_id,
+            "snapshot": self._snapshot.to_json(),
+        }
+        self._use(
+            lambda ledger: [
+                ledger.add(INCIDENTS, self.incident_id(failure), {"finding": failure.to_json(), **evidence})
+                for failure in failures[:_MAX_INCIDENTS]
+            ]
+        )
+
+    def claim_slot(self, failure: Finding) -> tuple[str, str]:
+        run = self._run
+        scope = brake.scope_of(failure.code, run.node.queue)
+        answer = self._use(lambda ledger: brake.claim(ledger, run.state.boot.owner, scope, run.settings["brake"]))
+        return (answer[0], answer[1]) if answer else (brake.UNANSWERED, "")
+
+    def condemn(self, decision: Decision, failures: list[Finding]) -> None:
+        """Condemn the culprits of a replacement. A finding on every GPU of several names none."""
+        gpu_count = len(self._snapshot.get("gpus", []))
+        culprits = {
+            failure.gpu.uuid: failure
+            for failure in reversed(failures)
+            if (failure.remedy == REPLACE or failure is decision.failure)
+            and failure.gpu
+            and failure.gpu.uuid
+            and not failure.software
+            and failure.code != CONDEMNED_CODE
+            and not 1 < gpu_count <= sum(other.code == failure.code for other in failures)
+        }
+
+        def work(ledger: Ledger) -> None:
+            for uuid, failure in culprits.items():
+                record = {**self._origin, "code": failure.code, "incident": self.incident_id(failure)}
+                ledger.condemn(uuid, self._run.settings["ledger"]["condemned_days"], record)
+
+        if culprits:
+            self._use(work)
+
+    def record_outcome(self, action: Record | None, jobs: list[Record]) -> None:
+        """What was done to the node, and what that meant for each job on it."""
+        node = self._run.node
+
+        def work(ledger: Ledger) -> None:
+            if action:
+                ledger.add(ACTIONS, key_of(node.instance_id, time.time_ns()), {**self._origin, **action})
+            for job in jobs:
+                key = key_of(job["job_id"], job["attempt"], node.name, self._run.state.boot_id[:8])
+                ledger.add(JOBS, key, {**self._origin, **job})
+
+        if action or jobs:
+            self._use(work)
