@@ -1,0 +1,101 @@
+"""Commands that put the hooks in place and check that they are."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+
+import click
+
+from slurm_hooks.checks.catalog import finding_codes
+from slurm_hooks.cli.common import json_option, looking_only, note, print_json, require_root
+from slurm_hooks.model import FAIL, PASS
+from slurm_hooks.operations import install as installer
+from slurm_hooks.run import Run
+from slurm_hooks.text import one_line
+
+dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would be done, and do nothing.")
+hooks_dir_option = click.option(
+    "--hooks-dir",
+    default=installer.HOOKS_FOLDER,
+    show_default=True,
+    type=click.Path(file_okay=False),
+    callback=lambda context, parameter, path: os.path.abspath(path),
+    help="The folder that holds prolog.d and epilog.d.",
+)
+
+
+def _carry_out(steps: Iterable[installer.Step], dry_run: bool) -> None:
+    os.umask(0o022)
+    planned = list(steps)
+    for step in planned:
+        click.echo(f"Would {step.description}" if dry_run else step.description[0].upper() + step.description[1:])
+        if not dry_run:
+            step.do()
+    if not planned:
+        click.echo("Nothing to change.")
+
+
+@click.command()
+@click.option("--mode", type=click.Choice(["observe", "enforce"]), help="Set the mode in /etc/slurm-hooks.toml.")
+@click.option("--recipe-metrics", is_flag=True, help="Create the recipe telemetry file and have CloudWatch ship it.")
+@hooks_dir_option
+@dry_run_option
+def install(mode: str | None, recipe_metrics: bool, hooks_dir: str, dry_run: bool) -> None:
+    """Put the hooks in place on this node.
+
+    Run it again after every upgrade or rollback. It does not edit slurm.conf, and prints what to add.
+    """
+    if not dry_run:
+        require_root("install")
+    run = looking_only()
+    _carry_out(installer.install_steps(run, hooks_dir, mode, recipe_metrics), dry_run)
+    if not dry_run:
+        in_force = Run("install", False, finding_codes).settings["mode"]
+        click.echo(f"The mode is {in_force}.")
+        if mode not in (None, in_force):
+            note(f"--mode {mode} is overridden on this node; `slurm-hooks config` shows by what.")
+    click.echo("\n" + installer.slurm_settings(run.node.platform, hooks_dir))
+    click.echo("Then run `slurm-hooks doctor` on a compute node.")
+
+
+@click.command()
+@hooks_dir_option
+@dry_run_option
+def uninstall(hooks_dir: str, dry_run: bool) -> None:
+    """Take the hooks away.
+
+    Config, logs, state and ledger stay. If the hook folders are shared, this stops the prolog and
+    the epilog on every node.
+    """
+    if not dry_run:
+        require_root("uninstall")
+    _carry_out(installer.uninstall_steps(hooks_dir), dry_run)
+    click.echo("Take HealthCheckProgram out of Slurm's settings, or the periodic check goes on.")
+
+
+@click.command()
+@hooks_dir_option
+@json_option
+def doctor(hooks_dir: str, as_json: bool) -> None:
+    """See that the hooks are wired in and have run.
+
+    Changes nothing. Exits 1 if something stops them from working.
+    """
+    from slurm_hooks.operations.doctor import examine
+
+    results = []
+    for result in examine(Run("doctor", False, finding_codes), hooks_dir):
+        results.append(result)
+        if not as_json:
+            status = "ok" if result.status == PASS else result.status
+            click.echo(f"{status:<5} {result.subject:<18} {one_line(result.message)}")
+            if result.fix:
+                click.echo(f"{'':<24} Fix: {one_line(result.fix)}")
+    if as_json:
+        print_json([result._asdict() for result in results])
+    sys.exit(int(any(result.status == FAIL for result in results)))
+
+
+COMMANDS = [install, uninstall, doctor]

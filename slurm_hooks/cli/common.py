@@ -1,0 +1,82 @@
+"""What the subcommands share."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from slurm_hooks import config, paths
+from slurm_hooks.checks.catalog import finding_codes
+from slurm_hooks.model import FAIL, UNKNOWN, Report
+from slurm_hooks.run import Run
+from slurm_hooks.snapshot import Snapshot
+from slurm_hooks.state import Store
+from slurm_hooks.text import describe, one_line
+from slurm_hooks.views import verdict
+
+EXIT_CODES = {FAIL: 1, UNKNOWN: 3}
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Refusal(click.ClickException):
+    """Bad usage or input. Exit code 1 is kept for a verdict."""
+
+    exit_code = 2
+
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(message, 2000))
+
+
+class CommandGroup(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            hint = " (try sudo)" if isinstance(error, PermissionError) and os.geteuid() else ""
+            raise Refusal(describe(error) + hint) from None
+
+
+def note(text: str) -> None:
+    click.echo(one_line(text, 2000), err=True)
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def require_root(what: str) -> None:
+    if os.geteuid() and not paths.root():
+        raise Refusal(f"{what} needs root; run it with sudo")
+
+
+def _mention_problems(loaded: config.Config) -> None:
+    for problem in (*loaded.errors, *loaded.notes):
+        note(f"Config: {problem}")
+
+
+def looking_only(name: str = "check") -> Run:
+    """A run that changes nothing."""
+    run = Run(name, False, finding_codes)
+    _mention_problems(run.config)
+    return run
+
+
+def config_only() -> config.Config:
+    """The config, for a command that is not about this node."""
+    loaded = config.load(Store("", False, []), finding_codes)
+    _mention_problems(loaded)
+    return loaded
+
+
+def finish_with_verdict(snapshot: Snapshot, report: Report, as_json: bool, show_skipped: bool) -> NoReturn:
+    if as_json:
+        print_json(verdict.as_json(snapshot, report))
+    else:
+        click.echo(verdict.as_text(snapshot, report, show_skipped))
+    sys.exit(EXIT_CODES.get(report.verdict, 0))

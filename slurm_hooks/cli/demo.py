@@ -1,0 +1,48 @@
+"""The demo."""
+
+from __future__ import annotations
+
+import shlex
+
+import click
+
+from slurm_hooks.model import PASS
+from slurm_hooks.probes.simulated import SCENARIOS
+from slurm_hooks.remedies.slurm import request_arguments
+from slurm_hooks.views import verdict
+
+_BY_DEFAULT = ("healthy", "remap-failed")
+_CONSEQUENCES = {
+    "drain": "The job would be requeued and the node drained, so that ParallelCluster replaces it:",
+    "reboot": "The job would be requeued and the node drained for a reboot, which keeps the instance:",
+}
+
+
+@click.command()
+@click.argument("scenario", required=False, type=click.Choice(list(SCENARIOS)), metavar="[SCENARIO]")
+def demo(scenario: str | None) -> None:
+    """Watch the prolog judge a simulated node.
+
+    Needs no GPU, root or Slurm, and changes nothing. SCENARIO is one of: {scenarios}.
+    """
+    from slurm_hooks.operations.demo import play
+
+    click.echo("This node is simulated: a p5.48xlarge with 8 H100s on ParallelCluster.")
+    click.echo("The checks, the decision and the event publisher are the real ones.")
+    for name in [scenario] if scenario else _BY_DEFAULT:
+        snapshot, report, decision, events = play(name)
+        passed = sum(check.status == PASS for check in report.checks)
+        click.secho(f"\n== {name} ==\n", bold=True)
+        click.echo(f"{passed} checks pass.\n{verdict.summary(report)}\n")
+        if decision and decision.request:
+            arguments = request_arguments(decision.request, snapshot.node["compute"]["name"], decision.reason)
+            click.echo(f"{_CONSEQUENCES[decision.request]}\n  scontrol {shlex.join(arguments)}")
+        else:
+            click.echo("The job would start.")
+        click.echo("\nEvents:\n" + "\n".join(events))
+    if not scenario:
+        click.echo(f"\nMore: slurm-hooks demo {' | '.join(name for name in SCENARIOS if name not in _BY_DEFAULT)}")
+
+
+demo.help = str(demo.help).format(scenarios=", ".join(SCENARIOS))
+COMMANDS = [demo]

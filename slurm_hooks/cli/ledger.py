@@ -1,0 +1,161 @@
+"""Commands for the ledger and the brake."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+import click
+
+from slurm_hooks import deadline
+from slurm_hooks.cli.common import Refusal, json_option, looking_only, note, print_json
+from slurm_hooks.deadline import Deadline
+from slurm_hooks.ledger.backend import Record
+from slurm_hooks.ledger.records import ACTIONS, CONDEMNED, INCIDENTS, Ledger, names_of
+from slurm_hooks.remedies import brake as brakes
+from slurm_hooks.run import Run
+from slurm_hooks.text import counted, describe, one_line
+from slurm_hooks.views import incidents
+from slurm_hooks.views.table import table, utc
+
+_PATIENCE_SECONDS = 120
+
+
+def use_ledger(run: Run, work: Callable[[Ledger], Any]) -> Any:
+    """Do some work on the configured ledger, in a child, so that a dead file server cannot hang us."""
+
+    def with_count() -> tuple[Any, int]:
+        opened = Ledger.open(run.settings, run.node.region)
+        return work(opened), opened.unreadable
+
+    try:
+        result, unreadable = deadline.call(with_count, Deadline(_PATIENCE_SECONDS))
+    except OSError as error:
+        raise Refusal(f"the ledger: {describe(error)}") from None
+    if unreadable:
+        note(f"Passed over {counted(unreadable, 'ledger record')}: damaged, or written by a later release.")
+    return result
+
+
+def _in_order(records: Any) -> list[Record]:
+    return sorted(records, key=lambda record: record["time"])
+
+
+def _about(name: str) -> tuple[list[Record], list[Record]]:
+    """The incidents that go by a name, and every action on their instances."""
+
+    def work(opened: Ledger) -> tuple[list[Record], list[Record]]:
+        found = _in_order(i for i in opened.all(INCIDENTS) if name in {*names_of(i), i["node"]})
+        instances = {incident["instance_id"] for incident in found}
+        return found, _in_order(action for action in opened.all(ACTIONS) if action["instance_id"] in instances)
+
+    found, actions = use_ledger(looking_only(), work)
+    if not found:
+        raise Refusal(f"no incident, instance, node or GPU UUID {name} in the ledger; see `slurm-hooks ledger list`")
+    return found, actions
+
+
+def _tickets(found: list[Record], actions: list[Record]) -> list[Record]:
+    return [incidents.ticket(i, [a for a in actions if a["instance_id"] == i["instance_id"]]) for i in found]
+
+
+@click.group()
+def ledger() -> None:
+    """Read the fleet's memory of incidents and bad GPUs."""
+
+
+@ledger.command("list")
+@json_option
+def list_incidents(as_json: bool) -> None:
+    """List the incidents and the condemned GPUs."""
+    found = use_ledger(
+        looking_only(),
+        lambda opened: {
+            "incidents": _in_order(opened.incident_summaries()),
+            "actions": _in_order(opened.all(ACTIONS)),
+            "condemned": [record for record in opened.all(CONDEMNED) if record["expires"] > time.time()],
+        },
+    )
+    if as_json:
+        print_json(found)
+    else:
+        click.echo(incidents.listing(**found))
+
+
+@ledger.command()
+@click.argument("name")
+@click.option("--json", "as_json", is_flag=True, help="Print the record with its snapshot, which `diagnose -` reads.")
+def show(name: str, as_json: bool) -> None:
+    """Show an incident.
+
+    NAME is an incident's id. For an instance id, a node or a GPU UUID, the latest is shown.
+    """
+    found, actions = _about(name)
+    if as_json:
+        print_json(found[-1])
+    else:
+        click.echo(incidents.ticket_as_text(_tickets(found[-1:], actions)[0]))
+
+
+@ledger.command()
+@click.argument("name", required=False)
+@json_option
+def export(name: str | None, as_json: bool) -> None:
+    """Print what a support ticket needs.
+
+    NAME is an incident's id, an instance id, a node or a GPU UUID. Without it, all incidents.
+    """
+    if name:
+        tickets = _tickets(*_about(name))
+    else:
+        tickets = use_ledger(
+            looking_only(),
+            lambda opened: _tickets(_in_order(opened.all(INCIDENTS)), _in_order(opened.all(ACTIONS))),
+        )
+    if as_json:
+        print_json(tickets)
+    else:
+        click.echo(f"\n\n{'-' * 100}\n\n".join(map(incidents.ticket_as_text, tickets)) or "No incidents.")
+
+
+@ledger.command()
+@click.argument("name")
+def forget(name: str) -> None:
+    """Delete records, and so pardon a condemned GPU.
+
+    NAME is an incident's id, an instance id or a GPU UUID.
+    """
+    removed = use_ledger(looking_only(), lambda opened: opened.forget(name))
+    if not removed:
+        raise Refusal(f"no incident, instance or GPU UUID {name} in the ledger; see `slurm-hooks ledger list`")
+    click.echo("\n".join(f"Removed {one_line(key)}" for key in removed))
+
+
+@click.command()
+@click.option("--release", is_flag=True, help="Release the brake, and free every slot.")
+@json_option
+def brake(release: bool, as_json: bool) -> None:
+    """See or release the brake on taking nodes away."""
+    run = looking_only()
+    released = use_ledger(run, brakes.release) if release else []
+    state, caps = use_ledger(run, brakes.current), run.settings["brake"]
+    slots = brakes.recent_slots(state, caps)
+    if as_json:
+        print_json({"on": state["on"], "slots": slots, "caps": caps, "released": released})
+        return
+    for scope in released:
+        click.echo(one_line(f"Released the brake for {scope}."))
+    for scope, since in state["on"].items():
+        click.echo(one_line(f"The brake is ON for {scope} since {utc(since)} UTC. To release it: brake --release"))
+    if not state["on"]:
+        click.echo("The brake is off.")
+    click.echo(
+        f"{len(slots)} of {caps['total']} slots were taken in the last {caps['window_seconds']:g} s; "
+        f"one finding in one queue may take {caps['per_code']}."
+    )
+    if slots:
+        rows = [(utc(slot["time"]), slot["owner"].partition("/")[0], slot["scope"]) for slot in slots]
+        click.echo("\n" + table(("TIME (UTC)", "INSTANCE", "FINDING"), rows))
+
+
+COMMANDS = [ledger, brake]

@@ -1,0 +1,113 @@
+"""Commands that judge a node, live or from its saved files."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from node_spec import hardware
+from slurm_hooks.checks.catalog import finding_codes
+from slurm_hooks.cli.common import (
+    Refusal,
+    config_only,
+    finish_with_verdict,
+    json_option,
+    looking_only,
+    note,
+    require_root,
+)
+from slurm_hooks.hooks import entry
+from slurm_hooks.hooks.verdict import clear_what_is_in_force, examine
+from slurm_hooks.model import EPILOG, HEALTH_CHECK, PROLOG
+from slurm_hooks.run import Run
+from slurm_hooks.text import counted, one_line
+from slurm_hooks.views import verdict
+
+all_option = click.option("--all", "show_skipped", is_flag=True, help="List the skipped checks too, with the cause.")
+
+
+@click.command()
+@json_option
+@all_option
+@click.option("--save", type=click.Path(dir_okay=False), help="Save all that was read to this file, for `diagnose`.")
+def check(as_json: bool, show_skipped: bool, save: str | None) -> None:
+    """Judge this node, and change nothing.
+
+    Exits 0 for pass, skip or warn, 1 for fail, 2 for bad usage, 3 for unknown.
+    """
+    snapshot, report = examine(looking_only())
+    if save:
+        Path(save).write_text(json.dumps(snapshot.to_json(), indent=1) + "\n")
+    finish_with_verdict(snapshot, report, as_json, show_skipped)
+
+
+@click.command()
+@click.argument("files", nargs=-1, metavar="FILE...", type=click.Path(allow_dash=True, readable=False))
+@click.option("--instance-type", metavar="TYPE", help="The node's EC2 type, for the counts that it should have.")
+@json_option
+@all_option
+def diagnose(files: tuple[str, ...], instance_type: str | None, as_json: bool, show_skipped: bool) -> None:
+    """Judge a node from saved files.
+
+    Each FILE is a snapshot from `check --save` or the ledger, the output of `nvidia-smi -q -x`, or a
+    kernel log from dmesg, journalctl, syslog or /dev/kmsg; plain or gzipped. With `-`, or from a
+    pipe, it reads stdin. Exit codes are those of `check`.
+    """
+    from slurm_hooks.operations import diagnose as saved_files
+    from slurm_hooks.probes.captures import KINDS, CaptureError
+
+    if not files and sys.stdin.isatty():
+        raise Refusal(f"name at least one FILE: {KINDS}")
+    if instance_type and not hardware.instance_type(instance_type):
+        note(f"No expectations are on record for {instance_type}; the generic checks apply.")
+    try:
+        snapshot, report, notes = saved_files.diagnose(files or ["-"], instance_type, config_only())
+    except CaptureError as error:
+        raise Refusal(str(error)) from None
+    for text in notes:
+        note(text)
+    finish_with_verdict(snapshot, report, as_json, show_skipped)
+
+
+@click.command()
+def clear() -> None:
+    """Put this boot's kernel errors out of force.
+
+    For after a GPU reset by hand. It also forgets which devices were seen earlier, for after one was
+    taken out on purpose. It does not resume the node.
+    """
+    require_root("clear")
+    run = Run("clear", True, finding_codes)
+    entries = clear_what_is_in_force(run)
+    if run.problems:
+        raise Refusal(run.problems[0])
+    for cleared in entries:
+        click.echo(one_line(f"{cleared['code']} {cleared['pci']} ({counted(cleared['count'], 'record')})"))
+    click.echo(f"Cleared {counted(len(entries), 'kind')} of kernel record. The node's state in Slurm is unchanged.")
+
+
+def _by_hand(hook: str, when: str) -> click.Command:
+    def run_it() -> None:
+        require_root(f"the {hook}")
+        run = Run(hook, True, finding_codes)
+        run.log.echo = note
+        report = entry.run_hook(run)
+        if report:
+            click.echo(verdict.summary(report))
+        sys.exit(int(run.refusing))
+
+    help_text = f"Run the hook that Slurm runs {when}.\n\nIt acts on a failure; `check` only looks."
+    return click.Command(hook, callback=run_it, help=help_text)
+
+
+COMMANDS = [
+    check,
+    diagnose,
+    clear,
+    _by_hand(PROLOG, "before a job"),
+    _by_hand(EPILOG, "after a job"),
+    _by_hand(HEALTH_CHECK, "at intervals"),
+]

@@ -1,0 +1,70 @@
+"""Commands that say what is checked, and with which settings."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+import click
+
+from slurm_hooks.checks import catalog
+from slurm_hooks.cli.common import Refusal, json_option, looking_only, print_json
+from slurm_hooks.views import settings, verdict
+from slurm_hooks.views.table import table
+
+
+@click.command("list-checks")
+@json_option
+def list_checks(as_json: bool) -> None:
+    """List the checks and their findings."""
+    if as_json:
+        print_json(
+            [
+                {"name": name, "summary": summary, "findings": [vars(rule) for rule in rules]}
+                for name, summary, rules in catalog.listing()
+            ]
+        )
+    else:
+        click.echo(verdict.check_list())
+
+
+def _complete_code(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    return [code for code in catalog.finding_codes() if code.startswith(start)]
+
+
+@click.command()
+@click.argument("code", shell_complete=_complete_code)
+def explain(code: str) -> None:
+    """Say what a finding means, and what to do.
+
+    CODE is as in a drain reason: gpu.remap_failed, or xid.79.
+    """
+    rule = catalog.rule_for(code)
+    if rule is None:
+        from slurm_hooks.config.validation import nearest
+
+        raise Refusal(f"no finding {code}{nearest(code, catalog.finding_codes()) or '; see list-checks'}")
+    click.echo(verdict.explanation(code, rule))
+
+
+@click.command()
+@click.option("--queue", help="Show the settings of this queue, not this node's.")
+@click.option("--instance-type", metavar="TYPE", help="Show the settings of this instance type, not this node's.")
+@json_option
+def config(queue: str | None, instance_type: str | None, as_json: bool) -> None:
+    """Print the settings in force, and where each came from.
+
+    Exits 2 if a config file is broken.
+    """
+    run = looking_only()
+    layers = run.config.layers(queue or run.node.queue, (instance_type or run.node.instance_type).removeprefix("ml."))
+    found = settings.in_force(layers)
+    if as_json:
+        print_json(found)
+    else:
+        rows = [(name, setting["source"], json.dumps(setting["value"])) for name, setting in found.items()]
+        click.echo(table(("SETTING", "FROM", "VALUE"), rows))
+    sys.exit(Refusal.exit_code if run.config.errors else 0)
+
+
+COMMANDS = [list_checks, explain, config]

@@ -1,0 +1,1 @@
+"""The prolog, the epilog and the periodic health check."""

@@ -1,0 +1,212 @@
+"""Read this node into a Snapshot. The slow probes run side by side, and each ends by the deadline."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from node_spec import hardware
+from slurm_hooks import deadline, paths
+from slurm_hooks.deadline import Deadline
+from slurm_hooks.files import read_small
+from slurm_hooks.job import roster
+from slurm_hooks.model import EPILOG, HEALTH_CHECK, Report
+from slurm_hooks.probes import efa, kmsg, nvml, pci, processes
+from slurm_hooks.run import Run
+from slurm_hooks.snapshot import Gpu, Snapshot, Unread
+from slurm_hooks.text import describe
+
+_EFA_SECONDS = 10
+_LAST_LOOK_SECONDS = 1  # at the kernel log, even when a hung driver has used up the deadline
+_LEDGER_RETRY_SECONDS = 600
+_BASELINE_SECONDS = 60
+
+
+def read_node(run: Run) -> Snapshot:
+    snapshot = Snapshot(time=time.time(), hook=run.hook, boot_id=run.state.boot_id, job_id=run.job_id)
+    snapshot.node, snapshot.instance_type = run.node.spec, run.node.instance_type
+    with suppress(OSError, ValueError, IndexError):
+        snapshot.uptime = float(read_small(paths.machine("/proc/uptime")).split()[0])
+    inventory = run.state.instance.read("inventory")
+    snapshot.known_gpus, snapshot.efa_seen = inventory.get("gpus", []), inventory.get("efas", 0)
+
+    efa_functions: list[str] = []
+    with _reading(snapshot, "pci_gpus"), suppress(FileNotFoundError):  # a machine may have no PCI bus
+        snapshot.pci_gpus, snapshot.nvswitches, efa_functions = pci.scan()
+    may_have_gpus = _may_have_gpus(run, snapshot)
+    probe = _start_nvml(run, snapshot) if may_have_gpus else None
+    efa_counters = deadline.start(efa.counters) if efa_functions else None
+    efa_limit = run.reading_deadline.within(_EFA_SECONDS)
+    site = None
+    if any(run.settings[key] for key in ("site_checks", "min_free_gib", "required_mounts")):
+        from slurm_hooks.probes.site import SiteProbes
+
+        site = SiteProbes(run.settings, run.hook, run.reading_deadline)
+
+    # While the children work:
+    from slurm_hooks.checks.declare import Context
+    from slurm_hooks.checks.fabric import needs_fabric_manager
+
+    if may_have_gpus:
+        _read_kernel_log(run, snapshot, run.reading_deadline)
+    if needs_fabric_manager(Context(snapshot, run.settings)):
+        _find_fabric_manager(run, snapshot)
+    with _reading(snapshot, "efa"):
+        snapshot.efa = efa.inventory(efa_functions)
+
+    if probe:
+        _collect_gpus(run, snapshot, probe)
+    if efa_counters:
+        with _reading(snapshot, "efa_counters"):
+            snapshot.efa_counters = efa_counters.result(efa_limit)
+    if site:
+        site.collect(snapshot)
+    if baseline := run.state.boot.read("baseline"):
+        snapshot.earlier = {
+            "seconds_ago": _clock(snapshot) - baseline["at"],
+            "counters": baseline["counters"],
+        }
+    return snapshot
+
+
+def remember(run: Run, snapshot: Snapshot, report: Report) -> None:
+    """Save what later runs compare with: the devices that this instance has, and their counters."""
+    gpus = [gpu.identity() for gpu in snapshot.get("gpus", [])]
+    whole = all(gpu["uuid"] and gpu["pci"] for gpu in gpus) and len(gpus) >= len(snapshot.known_gpus)
+    known = gpus if whole else snapshot.known_gpus
+    efas = max(snapshot.efa_seen, snapshot.get("efa", {}).get("uverbs", 0))
+    if (known, efas) != (snapshot.known_gpus, snapshot.efa_seen):
+        run.state.instance.write("inventory", {"gpus": known, "efas": efas})
+
+    # A baseline is kept for a minute, so that a quick run of jobs cannot hide a rate, unless a rate
+    # has just been reported from it.
+    counters, earlier = roster.counters(snapshot), snapshot.get("earlier", {"counters": {}})
+    reported = any("change" in finding.evidence for finding in report.findings)
+    aged = not 0 <= earlier.get("seconds_ago", -1) < _BASELINE_SECONDS
+    if counters and (reported or aged or counters.keys() - earlier["counters"].keys()):
+        run.state.boot.write("baseline", {"at": _clock(snapshot), "counters": counters})
+
+
+def _clock(snapshot: Snapshot) -> float:
+    return float(snapshot.get("uptime", time.monotonic()))
+
+
+@contextmanager
+def _reading(snapshot: Snapshot, name: str) -> Iterator[None]:
+    """A probe that fails, in whatever way, costs its own reading and no other."""
+    try:
+        yield
+    except PermissionError as error:
+        snapshot.errors[name] = describe(error) + ("; this needs root" if os.geteuid() else "")
+    except Unread as unread:
+        snapshot.errors[name] = unread.cause
+    except Exception as error:
+        snapshot.errors[name] = describe(error)
+
+
+def _may_have_gpus(run: Run, snapshot: Snapshot) -> bool:
+    if "expected_gpus" in run.settings:
+        return bool(run.settings["expected_gpus"])
+    if snapshot.get("pci_gpus") != [] or snapshot.known_gpus or hardware.instance_type(run.node.instance_type):
+        return True
+    return os.path.exists(paths.machine("/dev/nvidiactl"))
+
+
+def _start_nvml(run: Run, snapshot: Snapshot) -> nvml.Probe | None:
+    stuck = nvml.stuck_for(tidy=run.writable)
+    if stuck is not None:
+        snapshot.stuck_probe_seconds = stuck
+        snapshot.stuck_gpus = run.state.boot.read("stuck").get("gpus", [])
+        snapshot.errors["gpus"] = f"an earlier probe has been waiting for the driver for {stuck:.0f} s"
+        return None
+    pause = run.settings["thresholds"]["resample_seconds"]
+    with _reading(snapshot, "gpus"):
+        return nvml.Probe(run.reading_deadline, pause, with_inforom=run.hook == HEALTH_CHECK, tracked=run.writable)
+    return None
+
+
+def _collect_gpus(run: Run, snapshot: Snapshot, probe: nvml.Probe) -> None:
+    stuck = probe.collect(snapshot)
+    gpus = snapshot.get("gpus", [])
+    _place_silent_gpus(gpus, snapshot)
+    if stuck or snapshot.errors.get("gpus") == nvml.TIMED_OUT:
+        run.state.boot.write("stuck", {"gpus": [gpu.pci for gpu in stuck if gpu.get("pci")]})
+    if "gpus" in snapshot.errors or any("*" in gpu.errors for gpu in gpus):
+        _read_kernel_log(run, snapshot, Deadline(_LAST_LOOK_SECONDS))  # our own call may have raised an Xid
+    if gpus:
+        with _reading(snapshot, "condemned"):
+            snapshot.condemned = _condemned(run, [gpu.uuid for gpu in gpus if gpu.get("uuid")])
+    if gpus and run.job:
+        snapshot.job_gpus = [gpu.index for gpu in run.job.gpus_among(gpus, run.settings["gpu_numbering"])]
+        snapshot.leftovers = []
+        if any(gpus[index].get("processes") for index in snapshot.job_gpus):
+            from slurm_hooks.hooks.leftovers import find_leftovers
+
+            del snapshot.leftovers
+            with _reading(snapshot, "leftovers"):
+                snapshot.leftovers = find_leftovers(run, snapshot)
+
+
+def _place_silent_gpus(gpus: list[Gpu], snapshot: Snapshot) -> None:
+    """Give a GPU that would not say its address the one that is left over. NVML counts in PCI order."""
+    silent = [gpu for gpu in gpus if not gpu.get("pci")]
+    addresses = {*snapshot.get("pci_gpus", []), *(gpu["pci"] for gpu in snapshot.known_gpus)}
+    unclaimed = sorted(addresses - {gpu.get("pci") for gpu in gpus})
+    if len(silent) == len(unclaimed):
+        for gpu, address in zip(silent, unclaimed):
+            gpu.pci = address
+
+
+def _read_kernel_log(run: Run, snapshot: Snapshot, limit: Deadline) -> None:
+    def job_on(address: str) -> str | None:
+        # Every prolog and epilog reads the log, so a new record belongs to a job that is here now.
+        if not jobs:
+            jobs.append(roster.jobs(run))
+        holders = (job_id for job_id, entry in jobs[0].items() if address in entry["gpus"])
+        return next(holders, run.job_id if run.hook == EPILOG and run.job_id not in jobs[0] else None)
+
+    jobs: list[dict[str, roster.Entry]] = []
+    with _reading(snapshot, "kernel"):
+        first = snapshot.get("kernel", {"entries": [], "lost": 0})
+        kernel = kmsg.read(run.state.boot, limit, run.settings["escalate"], job_on)
+        for entry, before in zip(kernel["entries"], first["entries"]):  # new ones are only ever appended
+            entry["new"] = min(entry["count"], before["new"] + entry["count"] - before["count"])
+        snapshot.kernel = {**kernel, "lost": max(kernel["lost"], first["lost"])}
+
+
+def _find_fabric_manager(run: Run, snapshot: Snapshot) -> None:
+    with _reading(snapshot, "fabric_manager_running"):
+        last = run.state.boot.read("fabric_manager").get("pid", "")
+        pid = processes.fabric_manager_pid(last)
+        snapshot.fabric_manager_running = bool(pid)
+        if pid != last:
+            run.state.boot.write("fabric_manager", {"pid": pid})
+
+
+def _condemned(run: Run, uuids: list[str]) -> list[dict[str, Any]]:
+    """Ask the ledger once per boot; again only while it says that a GPU is condemned, or is silent."""
+
+    def ask() -> list[dict[str, Any]]:
+        from slurm_hooks.ledger.records import Ledger
+
+        return Ledger.open(run.settings, run.node.region).condemned_elsewhere(uuids, run.node.instance_id)
+
+    cached = run.state.boot.read("condemned")
+    if set(uuids) <= set(cached.get("cleared", [])):
+        return []
+    if "error" in cached and 0 <= time.monotonic() - cached["at"] < _LEDGER_RETRY_SECONDS:
+        raise Unread(cached["error"])
+    try:
+        limit = Deadline(min(run.settings["ledger"]["timeout_seconds"], run.reading_deadline.left() + 1))
+        records: list[dict[str, Any]] = deadline.call(ask, limit)
+    except OSError as error:
+        if cached.get("records"):
+            return list(cached["records"])
+        cause = f"the ledger did not answer: {describe(error)}"
+        run.state.boot.write("condemned", {"error": cause, "at": time.monotonic()})
+        raise Unread(cause) from None
+    run.state.boot.write("condemned", {"records": records} if records else {"cleared": uuids})
+    return records

@@ -1,0 +1,98 @@
+"""The middle of every hook: read and judge the node, publish the evidence, then respond to it."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from slurm_hooks.events.health import publish_report
+from slurm_hooks.events.publisher import INFO, WARNING
+from slurm_hooks.hooks import reading
+from slurm_hooks.job import roster
+from slurm_hooks.model import FAIL, HEALTH_CHECK, PASS, PROLOG, SKIP, Report
+from slurm_hooks.probes import kmsg
+from slurm_hooks.run import Run
+from slurm_hooks.snapshot import Snapshot
+
+
+def examine(run: Run) -> tuple[Snapshot, Report]:
+    snapshot = reading.read_node(run)
+    from slurm_hooks.checks.runner import judge  # read_node has loaded the checks while it waited
+
+    report = judge(snapshot, run.settings)
+    reading.remember(run, snapshot, report)
+    return snapshot, report
+
+
+def published_failures(run: Run) -> dict[str, float]:
+    """When each of this boot's incidents was first published, on the monotonic clock."""
+    return run.state.boot.read("published")
+
+
+def clear_what_is_in_force(run: Run) -> list[dict[str, Any]]:
+    """Forget this boot's kernel records and incidents, and the devices seen earlier. Returns the records."""
+    entries = kmsg.clear(run.state.boot)
+    run.state.boot.delete("published")
+    run.state.instance.delete("inventory")
+    run.log.write(WARNING, f"cleared by hand: {', '.join(sorted({entry['code'] for entry in entries})) or 'nothing'}")
+    return entries
+
+
+def publish(run: Run, snapshot: Snapshot, report: Report) -> None:
+    """One event for each group of checks that applies here. Only a prolog repeats a failure."""
+    known: dict[str, float] = {}
+    if report.failures:
+        with run.state.boot.edit("published") as published:
+            known = dict(published)
+            for failure in report.failures:
+                published.setdefault(failure.key, time.monotonic())
+    for name, part in report.by_group().items():
+        repeated = part.verdict == FAIL and all(failure.key in known for failure in part.failures)
+        if part.verdict != SKIP and (run.hook == PROLOG or not repeated):
+            publish_report(run.publisher, run.job_id, name, part, _context(run, snapshot, name, part))
+    findings = "".join(f"; {finding.status} {finding}" for finding in report.findings)
+    run.log.write(
+        INFO if report.verdict in (PASS, SKIP) else WARNING,
+        f"verdict {report.verdict} in {time.monotonic() - run.started:.2f} s{findings}",
+    )
+
+
+def _context(run: Run, snapshot: Snapshot, name: str, part: Report) -> dict[str, Any]:
+    context: dict[str, Any] = {"hook": run.hook, "mode": run.settings["mode"], "boot-id": run.state.boot_id}
+    if name == "Gpu":
+        context["gpu-hash"] = snapshot.gpu_hash()
+        if part.verdict == FAIL:
+            context["driver-version"] = snapshot.get("driver_version")
+            context["gpus"] = snapshot.identities()
+    return context
+
+
+def respond(run: Run, snapshot: Snapshot, report: Report, ending: roster.Entry | None = None) -> None:
+    """Act on the failures or, with none, follow up on earlier actions. `ending` is an epilog's job."""
+    if not report.failures:
+        if run.state.instance.read("out_of_service") and (
+            run.settings["resume_when_clean"] or run.state.instance.read("reboot").get("boot_id") == run.state.boot_id
+        ):
+            from slurm_hooks.remedies.aftercare import after_a_clean_run
+
+            with run.step("Slurm"):
+                after_a_clean_run(run, report, may_resume=run.hook == HEALTH_CHECK)
+        return
+
+    from slurm_hooks.remedies.response import AffectedJob, Response
+
+    entries = {job_id: entry for job_id, entry in roster.jobs(run).items() if job_id != run.job_id}
+    if ending and run.job:
+        entries[run.job.id] = ending
+    affected = []
+    for job_id, entry in entries.items():
+        failures = roster.failures_under(entry, report)
+        if failures and not entry["refused"]:
+            if run.job and job_id == run.job.id:
+                lost = run.job.failed
+            else:
+                lost = bool(entry["gpus"]) and any(failure.unusable for failure in failures)
+            affected.append(AffectedJob(job_id, entry["attempt"], failures[0], lost))
+    times = published_failures(run)
+    published_at = max(times.get(failure.key, time.monotonic()) for failure in report.failures)
+    Response(run, snapshot, report, published_at).carry_out(affected)

@@ -1,0 +1,59 @@
+"""The real checks, decision and publisher, over a simulated node in a scratch folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from node_spec import parallelcluster
+from slurm_hooks import paths
+from slurm_hooks.checks.catalog import finding_codes
+from slurm_hooks.checks.runner import judge
+from slurm_hooks.hooks import verdict
+from slurm_hooks.model import PROLOG, Report
+from slurm_hooks.probes import simulated
+from slurm_hooks.remedies.announce import WITHHELD, decision_facts, publish_action
+from slurm_hooks.remedies.decision import Decision, Situation, decide
+from slurm_hooks.run import Run
+from slurm_hooks.snapshot import Snapshot
+
+
+class Outcome(NamedTuple):
+    snapshot: Snapshot
+    report: Report
+    decision: Decision | None
+    events: list[str]
+
+
+def play(scenario: str, node_number: int = 1, job_id: int = 4242) -> Outcome:
+    snapshot = simulated.snapshot_of(scenario, node_number)
+    with _scratch_machine(job_id):
+        spec = Path(paths.machine(parallelcluster.SPEC_PATH))
+        spec.parent.mkdir(parents=True)
+        spec.write_text(json.dumps(snapshot.node))
+        run = Run(PROLOG, True, finding_codes)
+        report = judge(snapshot, run.settings)
+        verdict.publish(run, snapshot, report)
+        decision = decide(report.failures, Situation(run.node.platform)) if report.failures else None
+        if decision:
+            publish_action(run, decision.action, WITHHELD, "the node is simulated", decision_facts(decision))
+        return Outcome(snapshot, report, decision, Path(paths.machine(paths.EVENTS)).read_text().splitlines())
+
+
+@contextmanager
+def _scratch_machine(job_id: int) -> Iterator[None]:
+    saved = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="slurm-hooks-demo-") as root:
+        for name in [name for name in os.environ if name.startswith(("SLURM", "SAGEMAKER"))]:
+            del os.environ[name]
+        os.environ.update(SLURM_HOOKS_ROOT=root, SLURM_JOB_ID=str(job_id))
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(saved)

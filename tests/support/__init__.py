@@ -1,0 +1,1 @@
+"""The machine, faked once at its edge, and the real servers that the tests start."""
