@@ -6,9 +6,13 @@ zero; the loop that runs the checks turns that into `skip` or `unknown`.
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from slurm_hooks.model import GpuRef
+from slurm_hooks.text import describe
 
 SNAPSHOT_VERSION = 1
 NOT_READ = "not in what was read"
@@ -155,6 +159,22 @@ class Snapshot(Readings):
     site: dict[str, dict[str, Any]]  # by name: exit_code and output, or error
     free_gib: dict[str, Any]  # by path: a number, or the error
     mounts: dict[str, Any]  # by path: whether it is mounted, or the error
+
+    dcgm: dict[str, Any]  # see probes.dcgm
+    burn_in: dict[str, Any]  # see docs/burn-in.md
+    preflight: dict[str, Any]  # this node's trials, and what was usual on the others
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        """A probe that fails, in whatever way, costs its own reading and no other."""
+        try:
+            yield
+        except PermissionError as error:
+            self.errors[name] = describe(error) + ("; this needs root" if os.geteuid() else "")
+        except Unread as unread:
+            self.errors[name] = unread.cause
+        except Exception as error:
+            self.errors[name] = describe(error)
 
     def gpu_at(self, pci: str) -> GpuRef:
         """The GPU at an address, named from what was seen earlier if it no longer answers."""

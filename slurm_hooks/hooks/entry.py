@@ -9,6 +9,7 @@ from typing import Callable, NoReturn
 
 from slurm_hooks import __version__, paths
 from slurm_hooks.events.writers import tell_stderr
+from slurm_hooks.hooks.first_look import FirstLook
 from slurm_hooks.model import HEALTH_CHECK, Report
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
@@ -60,11 +61,12 @@ def run_hook(run: Run) -> Report | None:
     """Run a hook. None if it crashed, which is published and takes nothing away."""
     report: Report | None = None
     with run.step("Gpu"):
+        look = FirstLook(run)
         module = __import__(f"slurm_hooks.hooks.{run.hook.replace('-', '_')}", fromlist=["main"])
         for problem in run.config.errors:
             run.report_error("Config", ConfigError(f"{problem} (only observing until this is mended)"))
-        main_of_hook: Callable[[Run], tuple[Snapshot, Report]] = module.main
-        snapshot, report = main_of_hook(run)
+        main_of_hook: Callable[[Run, FirstLook], tuple[Snapshot, Report]] = module.main
+        snapshot, report = main_of_hook(run, look)
         if "textfile_dir" in run.settings:
             from slurm_hooks.hooks.metrics import write_textfile
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from slurm_hooks.hooks import verdict
+from slurm_hooks.hooks.first_look import FirstLook
 from slurm_hooks.job import end, roster, spool
 from slurm_hooks.model import Report
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 
 
-def main(run: Run) -> tuple[Snapshot, Report]:
+def main(run: Run, look: FirstLook) -> tuple[Snapshot, Report]:
     known_before = list(verdict.published_failures(run))
-    snapshot, report = verdict.examine(run)
+    snapshot, report = verdict.examine(run, look)
     verdict.publish(run, snapshot, report)
     entry = None
     if run.job:

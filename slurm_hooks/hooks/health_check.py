@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from slurm_hooks import files, paths
 from slurm_hooks.hooks import verdict
+from slurm_hooks.hooks.first_look import FirstLook
 from slurm_hooks.job import roster, spool
 from slurm_hooks.model import Report
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 
 
-def main(run: Run) -> tuple[Snapshot, Report]:
-    snapshot, report = verdict.examine(run)
+def main(run: Run, look: FirstLook) -> tuple[Snapshot, Report]:
+    snapshot, report = verdict.examine(run, look)
     verdict.publish(run, snapshot, report)
     with run.step("Job"):
         limit = spool.time_limit(run)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
-from node_spec import hardware
-from slurm_hooks import deadline, paths
+from slurm_hooks import deadline
+from slurm_hooks.checks.declare import Context
+from slurm_hooks.checks.fabric import needs_fabric_manager
 from slurm_hooks.deadline import Deadline
-from slurm_hooks.files import read_small
+from slurm_hooks.hooks.first_look import FirstLook
 from slurm_hooks.job import roster
-from slurm_hooks.model import EPILOG, HEALTH_CHECK, Report
-from slurm_hooks.probes import efa, kmsg, nvml, pci, processes
+from slurm_hooks.model import EPILOG, Report
+from slurm_hooks.probes import efa, kmsg, nvml, processes
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Gpu, Snapshot, Unread
 from slurm_hooks.text import describe
@@ -25,19 +23,9 @@ _LEDGER_RETRY_SECONDS = 600
 _BASELINE_SECONDS = 60
 
 
-def read_node(run: Run) -> Snapshot:
-    snapshot = Snapshot(time=time.time(), hook=run.hook, boot_id=run.state.boot_id, job_id=run.job_id)
-    snapshot.node, snapshot.instance_type = run.node.spec, run.node.instance_type
-    with suppress(OSError, ValueError, IndexError):
-        snapshot.uptime = float(read_small(paths.machine("/proc/uptime")).split()[0])
-    inventory = run.state.instance.read("inventory")
-    snapshot.known_gpus, snapshot.efa_seen = inventory.get("gpus", []), inventory.get("efas", 0)
-
-    efa_functions: list[str] = []
-    with _reading(snapshot, "pci_gpus"), suppress(FileNotFoundError):  # a machine may have no PCI bus
-        snapshot.pci_gpus, snapshot.nvswitches, efa_functions = pci.scan()
-    may_have_gpus = _may_have_gpus(run, snapshot)
-    probe = _start_nvml(run, snapshot) if may_have_gpus else None
+def read_node(run: Run, look: FirstLook | None = None) -> Snapshot:
+    look = look or FirstLook(run)
+    snapshot, efa_functions = look.snapshot, look.efa_functions
     efa_counters = deadline.start(efa.counters) if efa_functions else None
     efa_limit = run.reading_deadline.within(_EFA_SECONDS)
     site = None
@@ -46,21 +34,17 @@ def read_node(run: Run) -> Snapshot:
 
         site = SiteProbes(run.settings, run.hook, run.reading_deadline)
 
-    # While the children work:
-    from slurm_hooks.checks.declare import Context
-    from slurm_hooks.checks.fabric import needs_fabric_manager
-
-    if may_have_gpus:
+    if look.may_have_gpus:
         _read_kernel_log(run, snapshot, run.reading_deadline)
     if needs_fabric_manager(Context(snapshot, run.settings)):
         _find_fabric_manager(run, snapshot)
-    with _reading(snapshot, "efa"):
+    with snapshot.reading("efa"):
         snapshot.efa = efa.inventory(efa_functions)
 
-    if probe:
-        _collect_gpus(run, snapshot, probe)
+    if look.probe:
+        _collect_gpus(run, snapshot, look.probe)
     if efa_counters:
-        with _reading(snapshot, "efa_counters"):
+        with snapshot.reading("efa_counters"):
             snapshot.efa_counters = efa_counters.result(efa_limit)
     if site:
         site.collect(snapshot)
@@ -94,40 +78,6 @@ def _clock(snapshot: Snapshot) -> float:
     return float(snapshot.get("uptime", time.monotonic()))
 
 
-@contextmanager
-def _reading(snapshot: Snapshot, name: str) -> Iterator[None]:
-    """A probe that fails, in whatever way, costs its own reading and no other."""
-    try:
-        yield
-    except PermissionError as error:
-        snapshot.errors[name] = describe(error) + ("; this needs root" if os.geteuid() else "")
-    except Unread as unread:
-        snapshot.errors[name] = unread.cause
-    except Exception as error:
-        snapshot.errors[name] = describe(error)
-
-
-def _may_have_gpus(run: Run, snapshot: Snapshot) -> bool:
-    if "expected_gpus" in run.settings:
-        return bool(run.settings["expected_gpus"])
-    if snapshot.get("pci_gpus") != [] or snapshot.known_gpus or hardware.instance_type(run.node.instance_type):
-        return True
-    return os.path.exists(paths.machine("/dev/nvidiactl"))
-
-
-def _start_nvml(run: Run, snapshot: Snapshot) -> nvml.Probe | None:
-    stuck = nvml.stuck_for(tidy=run.writable)
-    if stuck is not None:
-        snapshot.stuck_probe_seconds = stuck
-        snapshot.stuck_gpus = run.state.boot.read("stuck").get("gpus", [])
-        snapshot.errors["gpus"] = f"an earlier probe has been waiting for the driver for {stuck:.0f} s"
-        return None
-    pause = run.settings["thresholds"]["resample_seconds"]
-    with _reading(snapshot, "gpus"):
-        return nvml.Probe(run.reading_deadline, pause, with_inforom=run.hook == HEALTH_CHECK, tracked=run.writable)
-    return None
-
-
 def _collect_gpus(run: Run, snapshot: Snapshot, probe: nvml.Probe) -> None:
     stuck = probe.collect(snapshot)
     gpus = snapshot.get("gpus", [])
@@ -137,7 +87,7 @@ def _collect_gpus(run: Run, snapshot: Snapshot, probe: nvml.Probe) -> None:
     if "gpus" in snapshot.errors or any("*" in gpu.errors for gpu in gpus):
         _read_kernel_log(run, snapshot, Deadline(_LAST_LOOK_SECONDS))  # our own call may have raised an Xid
     if gpus:
-        with _reading(snapshot, "condemned"):
+        with snapshot.reading("condemned"):
             snapshot.condemned = _condemned(run, [gpu.uuid for gpu in gpus if gpu.get("uuid")])
     if gpus and run.job:
         snapshot.job_gpus = [gpu.index for gpu in run.job.gpus_among(gpus, run.settings["gpu_numbering"])]
@@ -146,7 +96,7 @@ def _collect_gpus(run: Run, snapshot: Snapshot, probe: nvml.Probe) -> None:
             from slurm_hooks.hooks.leftovers import find_leftovers
 
             del snapshot.leftovers
-            with _reading(snapshot, "leftovers"):
+            with snapshot.reading("leftovers"):
                 snapshot.leftovers = find_leftovers(run, snapshot)
 
 
@@ -169,7 +119,7 @@ def _read_kernel_log(run: Run, snapshot: Snapshot, limit: Deadline) -> None:
         return next(holders, run.job_id if run.hook == EPILOG and run.job_id not in jobs[0] else None)
 
     jobs: list[dict[str, roster.Entry]] = []
-    with _reading(snapshot, "kernel"):
+    with snapshot.reading("kernel"):
         first = snapshot.get("kernel", {"entries": [], "lost": 0})
         kernel = kmsg.read(run.state.boot, limit, run.settings["escalate"], job_on)
         for entry, before in zip(kernel["entries"], first["entries"]):  # new ones are only ever appended
@@ -178,7 +128,7 @@ def _read_kernel_log(run: Run, snapshot: Snapshot, limit: Deadline) -> None:
 
 
 def _find_fabric_manager(run: Run, snapshot: Snapshot) -> None:
-    with _reading(snapshot, "fabric_manager_running"):
+    with snapshot.reading("fabric_manager_running"):
         last = run.state.boot.read("fabric_manager").get("pid", "")
         pid = processes.fabric_manager_pid(last)
         snapshot.fabric_manager_running = bool(pid)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from slurm_hooks.checks.runner import judge
 from slurm_hooks.events.health import publish_report
 from slurm_hooks.events.publisher import INFO, WARNING
 from slurm_hooks.hooks import reading
+from slurm_hooks.hooks.first_look import FirstLook
 from slurm_hooks.job import roster
 from slurm_hooks.model import FAIL, HEALTH_CHECK, PASS, PROLOG, SKIP, Report
 from slurm_hooks.probes import kmsg
@@ -15,10 +17,8 @@ from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 
 
-def examine(run: Run) -> tuple[Snapshot, Report]:
-    snapshot = reading.read_node(run)
-    from slurm_hooks.checks.runner import judge  # read_node has loaded the checks while it waited
-
+def examine(run: Run, look: FirstLook | None = None) -> tuple[Snapshot, Report]:
+    snapshot = reading.read_node(run, look)
     report = judge(snapshot, run.settings)
     reading.remember(run, snapshot, report)
     return snapshot, report

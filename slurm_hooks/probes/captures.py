@@ -12,7 +12,7 @@ import re
 import stat
 import sys
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from slurm_hooks.probes import log_text, smi_xml
@@ -26,10 +26,11 @@ KINDS = (
     "a snapshot from `slurm-hooks check --save` or from the ledger, the XML of `nvidia-smi -q -x`, "
     "or a kernel log from dmesg, journalctl, syslog or /dev/kmsg; plain or gzipped"
 )
-_CHUNK_BYTES = 2**19
+_CHUNK_BYTES = 2**18
 _MAX_LINE = 2**16
 _COLOUR_CODE = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07|\(B)")
-_STRAY = [chr(code) for code in (*range(9), 11, 12, *range(14, 32), 127, 0xFEFF, 0x200B)]
+_STRAY = map(chr, (*range(9), 11, 12, *range(14, 32), 127, 0xFEFF, 0x200B))
+_REPLACEMENTS = {**dict.fromkeys(_STRAY, ""), "\r\n": "\n", "\r": "\n", "\xa0": " "}
 
 
 class CaptureError(Exception):
@@ -39,7 +40,7 @@ class CaptureError(Exception):
 class Captures:
     """Snapshots from files. The kernel logs among them all go into the first snapshot."""
 
-    def __init__(self, timed: Container[str]) -> None:
+    def __init__(self, timed: Iterable[str]) -> None:
         self.notes: list[str] = []
         self._snapshots: list[Snapshot] = []
         self._tally = Tally({}, timed, log_text.seconds_in)
@@ -93,7 +94,7 @@ class Captures:
 
     def _read_log(self, name: str, chunks: Iterator[str]) -> None:
         self._has_log = True
-        passed_over = sum(log_text.add_lines(chunk.split("\n"), self._tally) for chunk in chunks)
+        passed_over = sum(log_text.add_text(chunk, self._tally) for chunk in chunks)
         if passed_over:
             self.notes.append(f"{name}: passed over {counted(passed_over, 'Xid line')} not written by the kernel")
 
@@ -158,6 +159,7 @@ def _text_chunks(file: IO[bytes]) -> Iterator[str]:
 def _cleaned(text: str) -> str:
     if "\x1b" in text:
         text = _COLOUR_CODE.sub("", text)
-    for stray in _STRAY:
-        text = text.replace(stray, "")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    for found, replacement in _REPLACEMENTS.items():
+        if found[0] in text:  # far quicker than a replace that finds nothing
+            text = text.replace(found, replacement)
+    return text

@@ -7,6 +7,7 @@ the start of the message and fixes more than the 15 characters that a process na
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from slurm_hooks.probes.pci import normal_address
@@ -47,10 +48,14 @@ class Record(NamedTuple):
 def xid_detail(number: str, after_number: str) -> str:
     """One word for what the text of an Xid in XIDS_WITH_DETAIL adds to its number."""
     if number == "45":
-        cause = re.search(r"caused by previous Xid (\d{1,5})\s*$", after_number)
+        cause = "caused by" in after_number and re.search(r"caused by previous Xid (\d{1,5})\s*$", after_number)
         return str(int(cause[1])) if cause else ""
     process = _PROCESS.match(after_number)
-    text = after_number[process.end() if process else 0 :]
+    return _detail(number, after_number[process.end() if process else 0 :])
+
+
+@lru_cache(maxsize=256)
+def _detail(number: str, text: str) -> str:
     if number == "74":
         words = [int(word, 16) for word in re.findall(r"0x[0-9a-fA-F]+", text.partition("(")[2])]
         harmless = len(words) == 7 and not any(word & ~ok for word, ok in zip(words, _HARMLESS_NVLINK_BITS))

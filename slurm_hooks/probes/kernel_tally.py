@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import re
+from collections.abc import Iterable
 from typing import Any, Callable
 
 from slurm_hooks.probes import kernel_messages
@@ -31,20 +32,20 @@ class Tally:
     def __init__(
         self,
         saved: dict[str, Any],
-        timed: Container[str],
+        timed: Iterable[str],
         seconds_in: Callable[[Any], float | None],
         job_on: Callable[[str], str | None] = lambda pci: None,
     ) -> None:
         self._entries = {Record(e["code"], e["pci"], e["detail"]): e for e in saved.get("entries", [])}
         self._uuids: dict[str, str] = saved.get("uuids", {})
         self._order: int = max((entry["order"] for entry in self._entries.values()), default=0)
-        self._timed = timed
+        self._timed = {*timed, *_ORDER_MATTERS}
         self._seconds_in = seconds_in
         self._job_on = job_on
         self._xid_entries: dict[tuple[str, str, str], tuple[Entry, bool]] = {}
         self._unfinished: list[str] = []
 
-    def add(self, message: str, stamp: Any) -> None:
+    def add(self, message: str, stamp: Any, times: int = 1) -> None:
         """Count one message. `stamp` goes to `seconds_in` if its time is needed."""
         xid = XID.match(message)
         if xid:
@@ -60,19 +61,20 @@ class Tally:
             if known is None:
                 return
         entry, timed = known
-        entry["count"] += 1
-        entry["new"] += 1
+        entry["count"] += times
+        entry["new"] += times
         entry["order"] = self._order = self._order + 1
         if timed:
             self._note_time(entry, self._seconds_in(stamp))
 
-    def continue_with(self, text: str, stamp: Any) -> None:
-        """Take the next line of a message that was printed over several."""
-        if self._unfinished:
-            self.add(text, stamp)
+    def order_matters_in(self, text: str) -> bool:
+        """Whether some lines must be added one by one, in order."""
+        numbers = "|".join(code.removeprefix("xid.") for code in sorted(self._timed))
+        return self.in_mid_message or _SPANS_LINES in text or bool(re.search(rf"\): +(?:{numbers})\b", text))
 
     @property
     def in_mid_message(self) -> bool:
+        """Whether the next line may continue a message that was printed over several."""
         return bool(self._unfinished)
 
     def _other_entry(self, message: str) -> tuple[Entry, bool] | None:
@@ -98,7 +100,7 @@ class Tally:
         if record not in self._entries:
             counts: Entry = {"count": 0, "new": 0, "order": 0, "last": None, "bursts": []}
             self._entries[record] = {**record._asdict(), "line": message[:_LINE_LIMIT], **counts}
-        return self._entries[record], record.code in self._timed or record.code in _ORDER_MATTERS
+        return self._entries[record], record.code in self._timed
 
     def _note_time(self, entry: Entry, seconds: float | None) -> None:
         previous, entry["last"] = entry["last"], seconds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 from slurm_hooks import paths
@@ -23,7 +23,7 @@ def unescape(text: str) -> str:
     return re.sub(r"\\x([0-9a-f]{2})", lambda byte: chr(int(byte[1], 16)), text) if "\\x" in text else text
 
 
-def read(boot: Store, limit: Deadline, timed: Container[str], job_on: Callable[[str], str | None]) -> dict[str, Any]:
+def read(boot: Store, limit: Deadline, timed: Iterable[str], job_on: Callable[[str], str | None]) -> dict[str, Any]:
     """This boot's tally, with `lost` (records overwritten unread) and `complete`. Raises OSError."""
     fd = os.open(paths.machine("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
     try:

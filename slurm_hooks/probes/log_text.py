@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from functools import lru_cache
+from itertools import repeat
+from operator import getitem
 
+from slurm_hooks.probes.kernel_messages import MESSAGE_STARTS, XID
 from slurm_hooks.probes.kernel_tally import Tally
 from slurm_hooks.probes.kmsg import unescape
 
@@ -29,45 +33,73 @@ _LOG_LINE = re.compile(
     re.MULTILINE,
 )
 _MESSAGE_START = re.compile(r"NVRM|nvidia-nvswitch|efa [0-9a-f]{4}:")
+_NUMBERS_IN_DETAIL = re.compile(r"caused by previous|\(0x\w+(?:, *0x\w+){6}")  # Xids 45 and 74
 _MAX_PREFIX = 200
 _MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
+_NO_MESSAGE, _OTHER_WRITER = -1, -2
+# A line's shape has 0 for each digit. A priority from 8 up, which is a user's, is marked before that.
 _SAME_SHAPE = bytes.maketrans(b"123456789", b"000000000")
+_NO_HEX_DIGITS = bytes.maketrans(b"123456789abcdef", b"0" * 15)
+_ONE_DIGIT_USER_PRIORITY = re.compile(r"\n[ \t]*(?:[89],|<[89]>)")
 
 
 def looks_like_a_log(start: str) -> bool:
     return any(_LOG_LINE.match(line[:_MAX_PREFIX]) for line in start.splitlines())
 
 
-def add_lines(lines: Iterable[str], tally: Tally) -> int:
-    """Count the kernel's own messages. Returns how many Xid lines had some other writer."""
+def add_text(text: str, tally: Tally) -> int:
+    """Count the kernel's own messages in some whole lines. Returns how many Xids had another writer."""
+    if not tally.in_mid_message and not any(start in text for start in MESSAGE_STARTS):
+        return 0
+    text = _ONE_DIGIT_USER_PRIORITY.sub("\n<10>", "\n" + text)
+    lines = zip(text.split("\n"), repeat(1)) if tally.order_matters_in(text) else _collapsed(text)
     passed_over = 0
-    for line in lines:
-        start = line.find("NVRM", 0, _MAX_PREFIX)
-        if start < 0:
-            found = _MESSAGE_START.search(line, 0, _MAX_PREFIX)
-            if not found:
-                if tally.in_mid_message and line.strip():
-                    tally.continue_with(line.strip(), "")
-                continue
-            start = found.start()
-        prefix, message = line[:start], line[start:]
-        # The priority that opens a line tells who wrote it. Later digits only vary the time.
-        if _is_kernel_prefix(prefix[:3], prefix[3:].encode().translate(_SAME_SHAPE)):
-            if "\\x" in message and prefix.endswith(";"):
-                message = unescape(message)
-            tally.add(message, prefix)
-        elif "Xid (" in message:
-            passed_over += 1
+    for line, times in lines:
+        start = _message_start(line)
+        if start >= 0:
+            tally.add(unescape(line[start:]), line, times)
+        elif start == _OTHER_WRITER:
+            passed_over += times * ("Xid (" in line)
+        elif tally.in_mid_message and line.strip():
+            tally.add(line.strip(), line)
     return passed_over
 
 
+def _collapsed(text: str) -> Iterator[tuple[str, int]]:
+    """The first of each set of lines that differ only in numbers that mean nothing, and the set's size.
+
+    A flood is a million such lines, so whatever is done for every line is done by builtins.
+    """
+    lines, shapes = text.split("\n"), text.encode().translate(_NO_HEX_DIGITS).split(b"\n")
+    parts = {shape: _part_that_counts(line) for shape, line in dict(zip(shapes, lines)).items()}
+    keys = list(zip(shapes, map(getitem, lines, map(parts.__getitem__, shapes))))
+    first_lines = dict(zip(reversed(keys), reversed(lines)))
+    return ((first_lines[key], times) for key, times in Counter(keys).items())
+
+
+def _part_that_counts(line: str) -> slice:
+    found = _MESSAGE_START.search(line, 0, _MAX_PREFIX)
+    if not found:
+        return slice(0)
+    xid = XID.match(line, found.start())
+    return slice(found.start(), xid.end() if xid and not _NUMBERS_IN_DETAIL.search(line) else None)
+
+
+def _message_start(line: str) -> int:
+    found = _MESSAGE_START.search(line, 0, _MAX_PREFIX)
+    if not found:
+        return _NO_MESSAGE
+    return found.start() if _is_kernel_prefix(line[: found.start()].encode().translate(_SAME_SHAPE)) else _OTHER_WRITER
+
+
 @lru_cache(maxsize=4096)
-def _is_kernel_prefix(opening: str, shape: bytes) -> bool:
-    return _KERNEL_PREFIX.fullmatch(opening + shape.decode()) is not None
+def _is_kernel_prefix(shape: bytes) -> bool:
+    return _KERNEL_PREFIX.fullmatch(shape.decode()) is not None
 
 
-def seconds_in(prefix: str) -> float | None:
-    """The time in a line's prefix. Only differences between times are meaningful."""
+def seconds_in(line: str) -> float | None:
+    """The time at the start of a line. Only differences between times are meaningful."""
+    prefix = _MESSAGE_START.split(line, 1)[0]
     try:
         if match := re.search(r"(\d{4})-(\d\d)-(\d\d)[T ](\d\d):(\d\d):(\d\d)", prefix):
             year, month, day, *clock = map(int, match.groups())

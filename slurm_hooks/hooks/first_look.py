@@ -1,0 +1,56 @@
+"""The start of reading a node: scan the bus, and set the NVML probe going.
+
+The probe is the slowest part of a healthy run, so a hook does this before it imports the rest.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+
+from node_spec import hardware
+from slurm_hooks import paths
+from slurm_hooks.files import read_small
+from slurm_hooks.model import HEALTH_CHECK
+from slurm_hooks.probes import nvml, pci
+from slurm_hooks.run import Run
+from slurm_hooks.snapshot import Snapshot
+
+
+class FirstLook:
+    def __init__(self, run: Run) -> None:
+        self.snapshot = snapshot = Snapshot(time=time.time(), hook=run.hook, job_id=run.job_id)
+        snapshot.node, snapshot.instance_type = run.node.spec, run.node.instance_type
+        snapshot.boot_id = run.state.boot_id
+        with suppress(OSError, ValueError, IndexError):
+            snapshot.uptime = float(read_small(paths.machine("/proc/uptime")).split()[0])
+        inventory = run.state.instance.read("inventory")
+        snapshot.known_gpus, snapshot.efa_seen = inventory.get("gpus", []), inventory.get("efas", 0)
+
+        self.efa_functions: list[str] = []
+        with snapshot.reading("pci_gpus"), suppress(FileNotFoundError):  # a machine may have no PCI bus
+            snapshot.pci_gpus, snapshot.nvswitches, self.efa_functions = pci.scan()
+        self.may_have_gpus = _may_have_gpus(run, snapshot)
+        self.probe = _start_nvml(run, snapshot) if self.may_have_gpus else None
+
+
+def _may_have_gpus(run: Run, snapshot: Snapshot) -> bool:
+    if "expected_gpus" in run.settings:
+        return bool(run.settings["expected_gpus"])
+    if snapshot.get("pci_gpus") != [] or snapshot.known_gpus or hardware.instance_type(run.node.instance_type):
+        return True
+    return os.path.exists(paths.machine("/dev/nvidiactl"))
+
+
+def _start_nvml(run: Run, snapshot: Snapshot) -> nvml.Probe | None:
+    stuck = nvml.stuck_for(tidy=run.writable)
+    if stuck is not None:
+        snapshot.stuck_probe_seconds = stuck
+        snapshot.stuck_gpus = run.state.boot.read("stuck").get("gpus", [])
+        snapshot.errors["gpus"] = f"an earlier probe has been waiting for the driver for {stuck:.0f} s"
+        return None
+    pause = run.settings["thresholds"]["resample_seconds"]
+    with snapshot.reading("gpus"):
+        return nvml.Probe(run.reading_deadline, pause, with_inforom=run.hook == HEALTH_CHECK, tracked=run.writable)
+    return None
