@@ -74,15 +74,3 @@ def _names(name: str, gpu: Gpu, numbers: dict[int, int]) -> bool:
         return True
     uuid = name.removeprefix("MIG-").partition("/")[0]  # the older MIG-GPU-<uuid>/<gi>/<ci> too
     return len(uuid) > len("GPU-") and str(gpu.get("uuid")).startswith(uuid)
-
-
-def first_host(hostlist: str) -> str:
-    """The first name in Slurm's hostlist syntax: `a[03-05,9]x[1-2],b` gives `a03x1`."""
-    name = ""
-    rest = hostlist.strip()
-    while True:
-        plain, bracket, rest = rest.partition("[")
-        if "," in plain or not bracket:
-            return name + plain.partition(",")[0]
-        ranges, _, rest = rest.partition("]")
-        name += plain + ranges.partition(",")[0].partition("-")[0]

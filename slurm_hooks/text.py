@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterable, Sequence
+
 
 def encoding_of(start: bytes) -> str:
     """The Unicode encoding that a file's first bytes suggest."""
@@ -41,3 +44,13 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and str(error):
         return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[one_line("-" if cell is None else cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def utc(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from slurm_hooks import __version__
-from slurm_hooks.cli import admin, demo, ledger, node, reference
+from slurm_hooks.cli import active, admin, demo, fleet, job, ledger, node, reference
 from slurm_hooks.cli.common import CommandGroup
 
 
@@ -18,6 +18,6 @@ def main() -> None:
     """
 
 
-for module in (admin, demo, ledger, node, reference):
+for module in (active, admin, demo, fleet, job, ledger, node, reference):
     for command in module.COMMANDS:
         main.add_command(command)

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import shlex
+from datetime import timedelta
+from pathlib import Path
 
 import click
 
+from slurm_hooks.history.fleet import Fleet
+from slurm_hooks.history.sources import Reader
 from slurm_hooks.model import PASS
+from slurm_hooks.operations.demo import play
+from slurm_hooks.operations.demo_fleet import SimulatedFleet
 from slurm_hooks.probes.simulated import SCENARIOS
 from slurm_hooks.remedies.slurm import request_arguments
-from slurm_hooks.views import verdict
+from slurm_hooks.views import fleet_page, verdict
 
 _BY_DEFAULT = ("healthy", "remap-failed")
 _CONSEQUENCES = {
@@ -20,13 +26,25 @@ _CONSEQUENCES = {
 
 @click.command()
 @click.argument("scenario", required=False, type=click.Choice(list(SCENARIOS)), metavar="[SCENARIO]")
-def demo(scenario: str | None) -> None:
+@click.option(
+    "--report", type=click.Path(dir_okay=False), help="Write a simulated fleet's report to this page instead."
+)
+def demo(scenario: str | None, report: str | None) -> None:
     """Watch the prolog judge a simulated node.
 
     Needs no GPU, root or Slurm, and changes nothing. SCENARIO is one of: {scenarios}.
     """
-    from slurm_hooks.operations.demo import play
+    if report:
+        fleet = Fleet(Reader([SimulatedFleet()]).events())
+        Path(report).write_text(
+            fleet_page.render(fleet, timedelta(hours=1), 0, "GPU fleet report (simulated)"), "utf-8"
+        )
+        click.echo(f"Wrote {report}. The fleet in it is simulated.")
+    else:
+        _show_prolog(scenario)
 
+
+def _show_prolog(scenario: str | None) -> None:
     click.echo("This node is simulated: a p5.48xlarge with 8 H100s on ParallelCluster.")
     click.echo("The checks, the decision and the event publisher are the real ones.")
     for name in [scenario] if scenario else _BY_DEFAULT:

@@ -14,9 +14,8 @@ from slurm_hooks.ledger.backend import Record
 from slurm_hooks.ledger.records import ACTIONS, CONDEMNED, INCIDENTS, Ledger, names_of
 from slurm_hooks.remedies import brake as brakes
 from slurm_hooks.run import Run
-from slurm_hooks.text import counted, describe, one_line
+from slurm_hooks.text import counted, describe, one_line, table, utc
 from slurm_hooks.views import incidents
-from slurm_hooks.views.table import table, utc
 
 _PATIENCE_SECONDS = 120
 

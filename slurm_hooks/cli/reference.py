@@ -9,8 +9,8 @@ import click
 
 from slurm_hooks.checks import catalog
 from slurm_hooks.cli.common import Refusal, json_option, looking_only, print_json
+from slurm_hooks.text import table
 from slurm_hooks.views import settings, verdict
-from slurm_hooks.views.table import table
 
 
 @click.command("list-checks")

@@ -71,7 +71,14 @@ def publish(run: Run, job: Job, entry: roster.Entry, snapshot: Snapshot, report:
         "efa": _efa_record(snapshot.get("efa_counters", {}), before),
         "dropped-records": dropped,
     }
-    run.publisher.publish_event(WARNING if cause else INFO, "job-end", f"Job {job.id} ended", detail=detail)
+    run.publisher.publish_event(WARNING if cause else INFO, "job-end", _message(job, entry, cause), detail=detail)
+
+
+def _message(job: Job, entry: roster.Entry, cause: str | None) -> str:
+    if entry["refused"]:
+        return f"Job {job.id} was refused by this node"
+    ending = f" on signal {job.signal}" if job.signal else f" with exit code {job.exit_code}" if job.exit_code else ""
+    return f"Job {job.id} ended{ending}" + (f"; this node blames the {cause}" if cause else "")
 
 
 def _change(before: int | None, after: int | None) -> int | None:

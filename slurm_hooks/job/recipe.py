@@ -61,7 +61,7 @@ def get_account_id(region: str = "") -> str:
             sts = boto3.session.Session(region_name=region or None).client("sts", config=once)
             answers.append(sts.get_caller_identity()["Account"])
         except Exception as error:
-            _log_failure("Cannot look up the AWS account", error)
+            _complain("Cannot look up the AWS account", error)
 
     # A thread, since looking for credentials has no limit of its own, and a job should not be forked.
     thread = threading.Thread(target=ask, daemon=True)
@@ -95,7 +95,7 @@ class Telemetry:
             try:
                 account_id = self.get_account_id()
             except Exception as error:  # a replacement of the look-up may raise
-                _log_failure("Cannot look up the AWS account", error)
+                _complain("Cannot look up the AWS account", error)
                 account_id = ""
             append_record(
                 os.fspath(self.log_path),
@@ -108,10 +108,10 @@ class Telemetry:
                 container=container,
             )
         except Exception as error:
-            _log_failure("Cannot write recipe telemetry", error)
+            _complain("Cannot write recipe telemetry", error)
 
 
-def _log_failure(what: str, error: Exception) -> None:
-    import logging
+def _complain(what: str, error: Exception) -> None:
+    from slurm_hooks.job.sinks import complain  # it imports logging, which the prolog does without
 
-    logging.getLogger("slurm_hooks.job").warning("%s: %r", what, error)
+    complain(what, error)

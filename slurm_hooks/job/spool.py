@@ -32,6 +32,7 @@ from slurm_hooks.job.spool_format import (
     VERSION,
 )
 from slurm_hooks.run import Run
+from slurm_hooks.text import one_line
 
 _SECONDS_TO_PUBLISH = 5
 
@@ -80,7 +81,7 @@ def publish(run: Run, job_id: str, entry: Entry, final: bool, limit: Deadline) -
                 progress["dropped"] += detail["count"]
             elif kind and progress[kind] < quota:
                 progress[kind] += 1
-                message = f"{'Phase' if kind == PHASE else 'Sample'} of job {job_id}"
+                message = f"{'Phase' if kind == PHASE else 'Sample'} {one_line(detail['name'], 64)} of job {job_id}"
                 run.publisher.publish_event(INFO, kind, message, detail={**trusted, **detail})
             else:
                 progress["dropped"] += 1

@@ -6,8 +6,8 @@ import os
 import re
 
 from node_spec import parallelcluster
-from slurm_hooks import paths
-from slurm_hooks.allocation import Job, first_host
+from slurm_hooks import hostlist, paths
+from slurm_hooks.allocation import Job
 from slurm_hooks.events.publisher import INFO
 from slurm_hooks.job import recipe
 from slurm_hooks.run import Run
@@ -23,7 +23,7 @@ def from_comment(comment: str, key: str) -> str | None:
 
 
 def publish(run: Run, job: Job) -> None:
-    if first_host(job.nodelist) not in (run.node.name, ""):
+    if next(hostlist.hosts(job.nodelist), run.node.name) != run.node.name:
         return
     recipe_name, container = from_comment(job.comment, "recipe"), from_comment(job.comment, "container")
     detail = {

@@ -17,7 +17,7 @@ from slurm_hooks.checks.runner import judge
 from slurm_hooks.hooks import verdict
 from slurm_hooks.model import PROLOG, Report
 from slurm_hooks.probes import simulated
-from slurm_hooks.remedies.announce import WITHHELD, decision_facts, publish_action
+from slurm_hooks.remedies.announce import TAKEN, WITHHELD, decision_facts, publish_action
 from slurm_hooks.remedies.decision import Decision, Situation, decide
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
@@ -30,18 +30,26 @@ class Outcome(NamedTuple):
     events: list[str]
 
 
-def play(scenario: str, node_number: int = 1, job_id: int = 4242) -> Outcome:
+def play(
+    scenario: str, node_number: int = 1, job_id: int = 4242, observing: bool = False, pretend_to_act: bool = False
+) -> Outcome:
     snapshot = simulated.snapshot_of(scenario, node_number)
     with _scratch_machine(job_id):
-        spec = Path(paths.machine(parallelcluster.SPEC_PATH))
-        spec.parent.mkdir(parents=True)
-        spec.write_text(json.dumps(snapshot.node))
+        machine_files = {
+            parallelcluster.SPEC_PATH: json.dumps(snapshot.node),
+            "/proc/sys/kernel/random/boot_id": f"{job_id:08x}-0000-4000-8000-000000000000",
+            paths.LOCAL_CONFIG: 'mode = "observe"' if observing else "",
+        }
+        for name, content in machine_files.items():
+            Path(paths.machine(name)).parent.mkdir(parents=True, exist_ok=True)
+            Path(paths.machine(name)).write_text(content)
         run = Run(PROLOG, True, finding_codes)
         report = judge(snapshot, run.settings)
         verdict.publish(run, snapshot, report)
-        decision = decide(report.failures, Situation(run.node.platform)) if report.failures else None
+        decision = decide(report.failures, Situation(run.node.platform, run.enforcing)) if report.failures else None
         if decision:
-            publish_action(run, decision.action, WITHHELD, "the node is simulated", decision_facts(decision))
+            outcome = TAKEN if pretend_to_act and not observing else WITHHELD
+            publish_action(run, decision.action, outcome, "the node is simulated", decision_facts(decision))
         return Outcome(snapshot, report, decision, Path(paths.machine(paths.EVENTS)).read_text().splitlines())
 
 

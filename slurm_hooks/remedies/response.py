@@ -179,6 +179,7 @@ class Response:
                 "job_id": job.id,
                 "attempt": job.attempt,
                 "effect": effect,
+                "software": job.failure.software,
                 "action": decision.action if decision.refuses_job else policy.REPORT,
                 "incident": self._scribe.incident_id(job.failure),
                 "finding": job.failure.to_json(),

@@ -5,8 +5,7 @@ from __future__ import annotations
 from slurm_hooks.ledger.backend import Record
 from slurm_hooks.model import REBOOT, GpuRef
 from slurm_hooks.snapshot import Snapshot
-from slurm_hooks.text import one_line
-from slurm_hooks.views.table import table, utc
+from slurm_hooks.text import one_line, table, utc
 
 
 def gpu_of(record: Record) -> GpuRef | None:

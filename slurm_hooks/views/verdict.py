@@ -9,8 +9,7 @@ from slurm_hooks.checks import catalog, xids
 from slurm_hooks.checks.declare import Rule
 from slurm_hooks.model import FAIL, NONE, SKIP, Report
 from slurm_hooks.snapshot import Snapshot
-from slurm_hooks.text import one_line
-from slurm_hooks.views.table import table
+from slurm_hooks.text import one_line, table
 
 
 def as_json(snapshot: Snapshot, report: Report) -> dict[str, Any]:

@@ -1,0 +1,52 @@
+"""The command for a job's own shell scripts."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from slurm_hooks.cli.common import Refusal
+
+
+def _value(text: str) -> Any:
+    """Only what reads back the same is a number, so 007 and 1e5, which may be ids, stay text."""
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text):
+        return int(text)
+    if re.fullmatch(r"-?((0|[1-9][0-9]*)?\.[0-9]+([eE][-+]?[0-9]+)?|[0-9]+[eE][-+][0-9]+)", text):
+        return float(text)
+    if text.startswith("["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return text
+
+
+@click.command()
+@click.argument("name")
+@click.argument("fields", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--tag", "tags", multiple=True, help="Add a tag to the set `tags`. Can be repeated.")
+def emit(name: str, fields: tuple[str, ...], tags: tuple[str, ...]) -> None:
+    """Note a job-sample record from a job's script.
+
+    A VALUE that is a number or a JSON list goes to that column. Outside a job with a spool, the
+    record is printed on stderr.
+
+    Example: slurm-hooks emit checkpoint step=1000 loss=0.25 path=/fsx/run7
+    """
+    from slurm_hooks.job import log_event
+
+    values: dict[str, Any] = {"tags": set(tags)} if tags else {}
+    for field in fields:
+        key, equals, text = field.partition("=")
+        if not key or not equals:
+            raise Refusal(f"{field!r} is not KEY=VALUE")
+        values[key] = _value(text)
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    log_event(name, **values)
+
+
+COMMANDS = [emit]

@@ -1,0 +1,54 @@
+"""Events from a CloudWatch Logs group."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+_LATE_ARRIVAL_MS = 120_000  # the agent batches, so a follower asks again for the last two minutes
+_SECONDS_BETWEEN_POLLS = 5
+
+
+class LogGroup:
+    def __init__(self, name: str, region: str, since: float | None, until: float | None) -> None:
+        self._name = name
+        self._region = region
+        self._since = int((since or 0) * 1000)
+        self._until = {"endTime": int(until * 1000)} if until else {}
+        self._client: Any = None
+        self._recent: dict[str, int] = {}
+        self._next_poll = 0.0
+
+    def new_lines(self, following: bool) -> Iterator[bytes]:
+        if time.monotonic() < self._next_poll:
+            return
+        horizon = int(time.time() * 1000) - _LATE_ARRIVAL_MS
+        try:
+            for entry in self._entries():
+                if entry["eventId"] not in self._recent:
+                    if following and entry["timestamp"] >= horizon:
+                        self._recent[entry["eventId"]] = entry["timestamp"]
+                    yield entry["message"].encode("utf-8", "replace")
+        except (BotoCoreError, ClientError) as error:
+            raise OSError(f"log group {self._name}: {error}") from error
+        self._since = max(self._since, horizon)
+        self._recent = {name: at for name, at in self._recent.items() if at >= horizon}
+        self._next_poll = time.monotonic() + _SECONDS_BETWEEN_POLLS
+
+    def _entries(self) -> Iterator[dict[str, Any]]:
+        # Adaptive retries slow down when AWS throttles, which it does at a few calls a second.
+        patience = Config(connect_timeout=5, read_timeout=60, retries={"mode": "adaptive", "max_attempts": 6})
+        self._client = self._client or boto3.client("logs", region_name=self._region or None, config=patience)
+        pages = self._client.get_paginator("filter_log_events").paginate(
+            logGroupName=self._name,
+            filterPattern='"event-type"',  # the group holds every other log of the cluster too
+            startTime=self._since,
+            **self._until,
+        )
+        for page in pages:
+            yield from (entry for entry in page["events"] if entry["message"].startswith("{"))

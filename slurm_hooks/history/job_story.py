@@ -1,0 +1,105 @@
+"""What is known of one job: from Slurm, from the ledger, and from `job-end` events."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from node_spec.reading import text_at
+from slurm_hooks.history.event import Event
+from slurm_hooks.ledger.backend import Record
+from slurm_hooks.remedies.slurm import Slurm
+
+_CLOCK_SLACK_SECONDS = 26 * 3600  # Slurm prints local times, in whichever zone
+
+
+class Attempt(NamedTuple):
+    number: int  # from 0, like Slurm's restart count
+    state: str
+    exit_code: str
+    nodes: str
+
+
+class SlurmsView(NamedTuple):
+    job_id: str  # the plain number, for a task of an array too
+    attempts: list[Attempt]
+    submitted: float | None
+    admin_comment: str
+
+
+class Sighting(NamedTuple):
+    """What one node saw of one attempt."""
+
+    attempt: int
+    node: str
+    effect: str  # refused, started (despite a failure), hit (a failure arose under it), application, nothing
+    findings: list[dict[str, Any]]
+    action: str = ""
+    software: bool = False
+
+
+def ask_slurm(slurm: Slurm, job_id: str) -> SlurmsView:
+    """Accounting knows every attempt; the controller knows the last, for a few minutes. Raises OSError."""
+    try:
+        fields = "--format=JobIDRaw,State,ExitCode,NodeList,Submit"
+        view = _from_accounting(slurm.run("sacct", "--noheader", "--parsable2", "--duplicates", fields, "-j", job_id))
+        if view:
+            return view
+    except OSError:
+        pass
+    text = slurm.run("scontrol", "show", "job", job_id)
+
+    def field(name: str) -> str:
+        # Anchored on the layout where it can be: the owner chooses the job's name and comment.
+        found = re.search(rf"^ +(?:(?:JobState|Requeue)=.*? )?{name}=(\S*)", text, re.MULTILINE)
+        return found[1].replace("(null)", "") if found else ""
+
+    number = re.match(r"JobId=(\d+)", text)
+    comment = re.search(r"^ +AdminComment=(.*)", text, re.MULTILINE)
+    state = "OUT_OF_MEMORY" if field("Reason") == "OutOfMemory" else field("JobState")
+    last = Attempt(int(field("Restarts") or 0), state, field("ExitCode"), field("NodeList"))
+    return SlurmsView(number[1] if number else job_id, [last], None, comment[1].strip() if comment else "")
+
+
+def _from_accounting(output: str) -> SlurmsView | None:
+    rows = [row for row in (line.split("|") for line in output.splitlines()) if len(row) == 5]
+    attempts: list[Attempt] = []
+    for name, state, exit_code, nodes, _ in rows:
+        if name == rows[0][0]:
+            attempts.append(
+                Attempt(len(attempts), state.partition(" ")[0], exit_code, nodes.replace("None assigned", ""))
+            )
+        elif name.startswith(rows[0][0] + ".") and state == "OUT_OF_MEMORY" and attempts[-1].state == "FAILED":
+            attempts[-1] = attempts[-1]._replace(state=state)  # often only the step says so
+    if not rows:
+        return None
+    try:
+        submitted = datetime.fromisoformat(rows[0][4]).timestamp()
+    except ValueError:
+        submitted = None
+    return SlurmsView(rows[0][0], attempts, submitted, "")
+
+
+def sightings(notes: list[Record], events: Iterable[Event], submitted: float | None) -> list[Sighting]:
+    """The ledger's notes, and the `job-end` events of the nodes that the ledger has nothing on."""
+    seen: dict[tuple[int, str], Sighting] = {}
+    for event in events:
+        detail = json.loads(event.line)["detail"]
+        effect = (
+            "hit" if detail.get("findings") else "application" if detail.get("cause") == "application" else "nothing"
+        )
+        findings = detail.get("findings") or [
+            {"code": f"xid.{number}", "gpu": gpu} for gpu in detail.get("gpus", []) for number in gpu.get("xids") or ()
+        ]
+        attempt = detail.get("restart-count", 0)
+        seen[attempt, event.origin.node] = Sighting(
+            attempt, event.origin.node, "refused" if detail.get("refused") else effect, findings
+        )
+    for note in sorted(notes, key=lambda note: note["time"]):
+        if submitted is None or note["time"] > submitted - _CLOCK_SLACK_SECONDS:  # Slurm reuses its ids
+            place = (note["attempt"], note["node"])
+            seen[place] = Sighting(*place, note["effect"], [note["finding"]], text_at(note, "action"), note["software"])
+    return [seen[place] for place in sorted(seen)]

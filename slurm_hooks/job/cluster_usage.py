@@ -1,0 +1,83 @@
+"""Each of a job's nodes' traffic and peak memory, from the site's Prometheus."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import socket
+import urllib.parse
+import urllib.request
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from slurm_hooks.job import sinks, usage
+
+Series = list[tuple[dict[str, str], float]]
+_NODE_LABELS = ("node", "nodename", "hostname", "ip", "instance")
+_MAX_REPLY_BYTES = 2**24
+
+
+class ClusterUsage:
+    """With no `nodes`, every node in the replies counts."""
+
+    def __init__(self, url: str, network_query: str, memory_query: str, nodes: Sequence[str], seconds: float) -> None:
+        self._url = url.rstrip("/").removesuffix("/api/v1/query")
+        self._network_query = network_query
+        self._memory_query = memory_query
+        self._nodes = list(nodes)
+        self._seconds = seconds
+        self._names = {_host(node): node for node in nodes}
+        self._resolved = False
+
+    def between(self, start: float, end: float) -> dict[str, dict[str, float | None]]:
+        """`sent-bytes` and `peak-bytes` by node. A reply that is empty, slow or failed costs its figure."""
+        span = max(1, math.ceil(end - start))
+        peak = f"max_over_time(({self._memory_query})[{span + 1}s:{max(1, span // 1000)}s])"
+        questions = [(self._network_query, start), (self._network_query, end), (peak, end)]
+        *replies, _ = usage.within(self._seconds, *(partial(self._ask, *q) for q in questions), self._resolve)
+        before, after, peaks = (self._by_node(reply or []) for reply in replies)
+        return {
+            node: {
+                "sent-bytes": after[node] - before[node] if after.get(node, -1) >= before.get(node, math.inf) else None,
+                "peak-bytes": peaks.get(node),
+            }
+            for node in self._nodes or sorted({*after, *peaks})
+        }
+
+    def _ask(self, query: str, at: float) -> Series:
+        try:
+            url = f"{self._url}/api/v1/query?{urllib.parse.urlencode({'query': query, 'time': f'{at:.3f}'})}"
+            with urllib.request.urlopen(url, timeout=self._seconds) as reply:
+                result: list[dict[str, Any]] = json.loads(reply.read(_MAX_REPLY_BYTES))["data"]["result"]
+            return [(series["metric"], float(series["value"][1])) for series in result]
+        except Exception as error:
+            sinks.complain("No figures from Prometheus", error)
+            return []
+
+    def _resolve(self) -> Series:
+        """Prometheus often knows a node by its address, and Slurm by its name."""
+        if not self._resolved:
+            self._resolved = True
+            for node in self._nodes:
+                with suppress(OSError, UnicodeError):
+                    self._names.setdefault(socket.gethostbyname(node), node)
+        return []
+
+    def _by_node(self, reply: Series) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for labels, value in reply:
+            hosts = [_host(labels[label]) for label in _NODE_LABELS if labels.get(label)]
+            node = next((self._names.get(host, host) for host in hosts if host in self._names or not self._nodes), None)
+            if node and math.isfinite(value):
+                totals[node] = totals.get(node, 0) + value
+        return totals
+
+
+def _host(label: str) -> str:
+    """`10.0.0.5:9100`, `ip-10-0-0-5` and `ip-10-0-0-5.ec2.internal` are one host."""
+    host = re.sub(r":\d+$", "", label)
+    address = re.match(r"(?:ip-)?(\d+)[-.](\d+)[-.](\d+)[-.](\d+)(?:\.|$)", host)
+    return ".".join(address.groups()) if address else host.partition(".")[0]

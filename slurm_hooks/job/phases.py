@@ -1,0 +1,129 @@
+"""Measure a job's phases."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Callable
+
+from slurm_hooks.job import sinks, usage
+from slurm_hooks.job.spool_format import PHASE
+
+Figures = dict[str, Any]  # by the names in spool_format.PHASE_FIGURES; None where one was not measured
+_SAMPLE_SECONDS = 0.1
+_PEAKS: dict[str, Callable[[], int | None]] = {"peak-host-bytes": usage.host_bytes, "peak-gpu-bytes": usage.gpu_bytes}
+
+
+class Phase:
+    def __init__(self, name: str, parent: Phase | None) -> None:
+        self.name = name
+        self.parent = parent
+        self.started_at = time.time()
+        self.clock = time.perf_counter()
+        self.counters: Figures = {}
+        self.figures: Figures = dict.fromkeys([*_PEAKS, "declared-sent-bytes", "declared-received-bytes"])
+
+    def declare(self, sent_bytes: float = 0, received_bytes: float = 0) -> None:
+        """Add to the traffic that this phase, and so each phase around it, is expected to cause."""
+        try:
+            amounts = {
+                "declared-sent-bytes": round(float(sent_bytes)),
+                "declared-received-bytes": round(float(received_bytes)),
+            }
+        except Exception as error:
+            sinks.complain("Declared traffic must be a number of bytes", error)
+            return
+        for figure, amount in amounts.items():
+            self.figures[figure] = (self.figures[figure] or 0) + amount
+        if self.parent:
+            self.parent.declare(sent_bytes, received_bytes)
+
+    def note_peak(self, figure: str, value: int | None) -> None:
+        if value is not None:
+            self.figures[figure] = max(self.figures[figure] or 0, value)
+
+
+class PhaseMeter:
+    """`totals` holds each name's figures over all its repeats, so it does not grow with them."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, Figures] = {}
+        self._open: list[Phase] = []
+        self._nesting = threading.local()
+        self._samplers: dict[str, threading.Thread] = {}
+        self._efa: usage.EfaMeter | None = None
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[Phase]:
+        """Measure a block, and note a `job-phase` record when it ends. Phases can repeat and nest."""
+        phase = self._begin(name, getattr(self._nesting, "phase", None))
+        self._nesting.phase = phase
+        failed = True
+        try:
+            yield phase
+            failed = False
+        finally:
+            self._nesting.phase = phase.parent
+            self._end(phase, failed)
+
+    def _begin(self, name: str, parent: Phase | None) -> Phase:
+        phase = Phase(str(name)[:256], parent)
+        self._open.append(phase)
+        try:
+            phase.counters = self._counters()
+            for figure in _PEAKS:
+                if figure not in self._samplers or not self._samplers[figure].is_alive():
+                    self._samplers[figure] = threading.Thread(target=self._sample, args=(figure,), daemon=True)
+                    self._samplers[figure].start()
+        except Exception as error:
+            sinks.complain("Cannot measure a phase", error)
+        phase.clock = time.perf_counter()
+        return phase
+
+    def _end(self, phase: Phase, failed: bool = False) -> None:
+        phase.figures["seconds"] = time.perf_counter() - phase.clock
+        self._open.remove(phase)
+        try:
+            phase.note_peak("peak-host-bytes", usage.host_bytes())  # it may be shorter than a sample
+            for figure, now in self._counters().items():
+                before = phase.counters.get(figure)
+                phase.figures[figure] = None if now is None or before is None or now < before else now - before
+            if phase.parent:
+                for figure in _PEAKS:
+                    phase.parent.note_peak(figure, phase.figures[figure])
+            self._add_to_totals(phase)
+            sinks.emit(
+                PHASE, phase.name, {"parent": phase.parent and phase.parent.name, "failed": failed, **phase.figures}
+            )
+        except Exception as error:
+            sinks.complain("Cannot measure a phase", error)
+
+    def _counters(self) -> Figures:
+        self._efa = self._efa or usage.EfaMeter()
+        return {"network-sent-bytes": usage.network_sent_bytes(), "efa-sent-bytes": self._efa.sent_bytes()}
+
+    def _sample(self, figure: str) -> None:
+        """One thread for each figure, so that a stuck driver does not stop the host's. It ends when idle."""
+        idle_samples = 0
+        while idle_samples < 50:
+            phases = list(self._open)
+            idle_samples = 0 if phases else idle_samples + 1
+            try:
+                value = _PEAKS[figure]() if phases else None
+            except Exception as error:
+                sinks.complain(f"Cannot sample {figure}", error)
+                value = None
+            for phase in phases:
+                phase.note_peak(figure, value)
+            time.sleep(_SAMPLE_SECONDS)
+
+    def _add_to_totals(self, phase: Phase) -> None:
+        total = self.totals.setdefault(phase.name, {"count": 0, "first-start": phase.started_at})
+        total["count"] += 1
+        total["last-end"] = time.time()
+        for figure, value in phase.figures.items():
+            if value is not None:
+                so_far = total.get(figure, 0)
+                total[figure] = max(so_far, value) if figure in _PEAKS else so_far + value

@@ -1,0 +1,103 @@
+"""Where a job's records go: the job's spool, or `logging` where there is none, and the user's own sinks."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import logging
+import os
+import stat
+import time
+from contextlib import suppress
+from functools import cache
+from typing import Any, Callable
+
+from slurm_hooks import paths
+from slurm_hooks.job.context import run_context
+from slurm_hooks.job.spool_format import DROPPED, MAX_RECORD_BYTES, MAX_SPOOL_BYTES, PHASE, VERSION
+
+Record = dict[str, Any]
+Sink = Callable[[Record], object]
+logger = logging.getLogger("slurm_hooks.job")
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_sinks: list[Sink] = []
+_complaints: set[str] = set()
+_SECONDS_BETWEEN_COUNTS = 60
+
+
+def add_sink(sink: Sink) -> None:
+    """Have a function called with each record, as a dict, besides its usual way out."""
+    _sinks.append(sink)
+
+
+def remove_sink(sink: Sink) -> None:
+    with suppress(ValueError):
+        _sinks.remove(sink)
+
+
+def complain(what: str, error: BaseException) -> None:
+    """Log a failure of ours, once: a training loop would repeat it at every step."""
+    if what not in _complaints:
+        _complaints.add(what)
+        logger.warning("%s: %r", what, error)
+
+
+def emit(kind: str, name: str, fields: Record) -> None:
+    record = {"version": VERSION, "type": kind, "name": name, "time": time.time(), **fields}
+    spool = _spool()
+    if spool:
+        spool.write(record)
+    elif logger.isEnabledFor(logging.INFO):
+        logger.info("%s", _encode({**record, "context": run_context()}))
+    for sink in _sinks:
+        try:
+            sink({**record, "context": dict(run_context())})
+        except Exception as error:
+            complain(f"The sink {getattr(sink, '__name__', type(sink).__name__)} failed", error)
+
+
+class _Spool:
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW)
+        if not stat.S_ISREG(os.fstat(self._fd).st_mode):
+            os.close(self._fd)
+            raise OSError(f"{path} is not a plain file")
+        self._ending = f',"context":{_encode(run_context())}}}\n'
+        self._forget_drops()
+        os.register_at_fork(after_in_child=self._forget_drops)
+        atexit.register(self._count_drops)
+
+    def _forget_drops(self) -> None:
+        self._dropped = 0
+        self._counted_at = time.monotonic()
+
+    def write(self, record: Record) -> None:
+        line = (_encode(record)[:-1] + self._ending).encode()
+        # Samples stop first, so that a flood of them leaves room for the phases.
+        room = MAX_SPOOL_BYTES * (5 if record["type"] == PHASE else 4) // 4
+        try:
+            fits = len(line) <= MAX_RECORD_BYTES and os.lseek(self._fd, 0, os.SEEK_END) < room
+            if fits and os.write(self._fd, line) == len(line):  # one write, so ranks cannot interleave
+                return
+        except OSError as error:
+            complain("Cannot write to the job's spool", error)
+        self._dropped += 1
+        if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            self._count_drops()
+
+    def _count_drops(self) -> None:
+        with suppress(OSError):
+            if self._dropped and os.lseek(self._fd, 0, os.SEEK_END) < 2 * MAX_SPOOL_BYTES:
+                os.write(
+                    self._fd, _encode({"version": VERSION, "type": DROPPED, "count": self._dropped}).encode() + b"\n"
+                )
+        self._forget_drops()
+
+
+@cache
+def _spool() -> _Spool | None:
+    job_id = os.environ.get("SLURM_JOB_ID", "")
+    try:
+        return _Spool(paths.spool_file(job_id)) if job_id.isdigit() else None
+    except OSError:
+        return None

@@ -1,0 +1,152 @@
+"""One node's part in an active test: look at it, load it, look again, judge, and keep or act on the result."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any, NamedTuple
+
+from slurm_hooks import deadline
+from slurm_hooks.burnin.processes import Result
+from slurm_hooks.burnin.suite import Announce, Device, Plan, Stages, Suite
+from slurm_hooks.checks.catalog import finding_codes
+from slurm_hooks.checks.runner import judge
+from slurm_hooks.config import Settings
+from slurm_hooks.deadline import Deadline
+from slurm_hooks.hooks import verdict
+from slurm_hooks.hooks.reading import read_node
+from slurm_hooks.job import roster
+from slurm_hooks.ledger.records import Ledger, key_of
+from slurm_hooks.model import PASS, SKIP, Report
+from slurm_hooks.operations import dcgm_diag
+from slurm_hooks.operations.gpu_holders import Holders, share_of_job
+from slurm_hooks.run import Run
+from slurm_hooks.snapshot import Snapshot
+from slurm_hooks.text import describe
+
+TESTS = "tests"  # the kind of ledger record
+_ROOTS_READINGS = ("kernel", "condemned", "fabric_manager_running")
+
+
+class Keeping(NamedTuple):
+    """What is done with a result, besides printing it."""
+
+    act: bool
+    ledger: bool
+
+
+class NodeTest:
+    def __init__(self, command: str, plan: Plan, announce: Announce) -> None:
+        self._command = command
+        self._plan = plan
+        self._notes: list[str] = []
+        self.stages = Stages(announce)
+        self._run = self._start_run(writable=False)
+        self._before = self._look(self._run)
+        self._holders = Holders(self._run, self._before)
+        self.suite = Suite(plan, self.stages, self._holder_of)
+        self._dcgm: Result | None = None
+        self.burn_in: Result = {}
+
+    def load(self) -> None:
+        """DCGM goes first: its tests can fail from the heat that ours leave."""
+        if level := self._plan.dcgm_level:
+            seconds = dcgm_diag.time_limit(level, self._run.settings)
+            holder = self._holders.of_any(len(self._before.get("pci_gpus", [])))
+            with self.stages.stage("dcgmi diag", seconds):
+                outcome = {"results": [], "error": holder} if holder else dcgm_diag.run_diag(level, seconds)
+            self._dcgm = {"level": level, **outcome}
+        self.burn_in = self.suite.burn_in()
+        for device in self.burn_in["devices"]:
+            if "uuid" in device and (gpu := self._holders.gpu_with(device["uuid"])):
+                device.update({name: gpu.get(name) for name in ("index", "pci", "uuid", "serial")})
+
+    def conclude(self, keeping: Keeping, preflight: Result | None = None) -> Result:
+        """The node's result, with its `snapshot`."""
+        run = self._start_run(writable=keeping.act)
+        snapshot = self._look(run)
+        # Rates are those under the load.
+        snapshot.earlier = {"seconds_ago": snapshot.time - self._before.time, "counters": roster.counters(self._before)}
+        readings = {"burn_in": self.burn_in, "dcgm": self._dcgm, "preflight": preflight}
+        vars(snapshot).update({name: value for name, value in readings.items() if value is not None})
+        report = judge(snapshot, _as_seen_from_the_job(run, snapshot))
+        if keeping.act:
+            self._act(run, snapshot, report)
+        node = run.node
+        result = {
+            "node": node.name,
+            **{name: getattr(node, name) for name in ("instance_id", "instance_type", "address", "region")},
+            **judged(snapshot, report, self._plan.device),
+            "seconds": self.stages.seconds,
+            "snapshot": snapshot.to_json(),
+        }
+        if keeping.ledger:
+            self._add_to_ledger(run, result)
+        return {**result, "notes": list(dict.fromkeys([*self._notes, *run.problems]))}
+
+    def _start_run(self, writable: bool) -> Run:
+        run = Run(self._command, writable, finding_codes)
+        run.job_id = os.environ.get("SLURM_JOB_ID")
+        return run
+
+    def _holder_of(self, device: Device) -> str:
+        return self._holders.of(self._holders.gpu_with(device["uuid"])) if "uuid" in device else ""
+
+    def _look(self, run: Run) -> Snapshot:
+        with self.stages.stage("passive checks", run.deadline.left()):
+            snapshot = read_node(run)
+        if os.geteuid() and (left_out := _drop_what_needs_root(snapshot)):
+            self._notes.append(f"Not read without root, so skipped: {', '.join(left_out)}.")
+        return snapshot
+
+    def _act(self, run: Run, snapshot: Snapshot, report: Report) -> None:
+        run.restart_clock()
+        with self.stages.stage("act", run.deadline.left()):
+            verdict.publish(run, snapshot, report)
+            if report.failures:
+                verdict.respond(run, snapshot, report)
+        if report.failures and not run.enforcing:
+            self._notes.append("The mode is observe, so the failure was recorded and no action was taken.")
+
+    def _add_to_ledger(self, run: Run, result: Result) -> None:
+        record = {**result, "command": self._command, "job_id": run.job_id}
+        key = key_of(run.node.instance_id, time.time_ns())
+        seconds = run.settings["ledger"]["timeout_seconds"]
+        self.stages.announce("ledger", seconds)
+        try:
+            deadline.call(lambda: Ledger.open(run.settings, run.node.region).add(TESTS, key, record), Deadline(seconds))
+        except OSError as error:
+            hint = " Only root can write to a ledger in a folder." if os.geteuid() else ""
+            self._notes.append(f"The result is not in the ledger: {describe(error)}.{hint}")
+
+
+def judged(snapshot: Snapshot, report: Report, device: str) -> Result:
+    """A report and its measurements, as JSON. However well the passive checks went, the CPU earns no pass."""
+    preflight = {name: value for name, value in snapshot.get("preflight", {}).items() if name in ("standing", "trials")}
+    result: dict[str, Any] = {name: value for name, value in report.to_json().items() if name != "version"}
+    return {
+        **result,
+        "verdict": SKIP if device == "cpu" and report.verdict == PASS else report.verdict,
+        "device": device,
+        "gpu_hash": snapshot.gpu_hash(),
+        "burn_in": snapshot.get("burn_in", {"device": device, "devices": []}),
+        **({"preflight": preflight} if preflight else {}),
+    }
+
+
+def _drop_what_needs_root(snapshot: Snapshot) -> list[str]:
+    """Were these `unknown`, no user's preflight could ever pass. The prolog has read them as root."""
+    dropped = {name for name in _ROOTS_READINGS if snapshot.errors.pop(name, None)}
+    for gpu in snapshot.get("gpus", []):
+        refused = {name for name, cause in gpu.errors.items() if cause == "NO_PERMISSION"}
+        gpu.errors = {name: cause for name, cause in gpu.errors.items() if name not in refused}
+        dropped.update("other jobs' GPUs" if name == "*" else name for name in refused)
+    return sorted(dropped)
+
+
+def _as_seen_from_the_job(run: Run, snapshot: Snapshot) -> Settings:
+    """A job's cgroup hides the other GPUs from NVML, and they must not count as missing."""
+    on_bus = len(snapshot.get("pci_gpus", []))
+    if run.job_id and max(share_of_job(), len(snapshot.get("gpus", []))) < on_bus:
+        return {**run.settings, "expected_gpus": share_of_job()}
+    return run.settings
