@@ -1,0 +1,64 @@
+"""What a healthy prolog costs, as a whole process from the installed script. Run: python -m benchmarks.prolog"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import cost, medians, report
+from tests.support import nvml
+from tests.support.machine import Machine
+
+FLOOR = """
+import pynvml
+pynvml.nvmlInit()
+for index in range(pynvml.nvmlDeviceGetCount()):
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+    for _ in range(25):
+        pynvml.nvmlDeviceGetTemperature(gpu, 0)
+"""
+KERNEL_RECORDS = 3000  # about what a freshly booted node has; each run reads past them
+
+
+def installed(folder, library, instance_type, efas=0, delay_us=0):
+    node = Machine(folder, library, instance_type, efas=efas)
+    node.set(delay_us=delay_us)
+    node.log(*["pci 0000:00:00.0: an ordinary line of the boot log"] * KERNEL_RECORDS)
+    node.configure('account_id = "111122223333"')
+    node.cli("install", check=True)
+    return node
+
+
+def prolog(node):
+    script = node.root / "opt/slurm/etc/scripts/prolog.d/95_slurm_hooks"
+    return [script], {**node.environment, **node.job_environment()}
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        library = nvml.build(folder / "lib")
+        nodes = {
+            "8 GPUs": installed(folder / "a", library, "p5.48xlarge"),
+            "32 EFAs": installed(folder / "b", library, "p5.48xlarge", efas=32),
+            "no GPU": installed(folder / "c", library, "c7i.large"),
+            "8 slow": installed(folder / "d", library, "p5.48xlarge", delay_us=5000),
+            "1 slow": installed(folder / "e", library, "p5.4xlarge", delay_us=5000),
+        }
+        commands = {name: prolog(node) for name, node in nodes.items()}
+        commands["floor"] = ([sys.executable, "-I", "-c", FLOOR], nodes["8 GPUs"].environment)
+        commands["python"] = ([sys.executable, "-I", "-c", "pass"], {})
+        seconds = medians(commands, rounds=40)
+        for name, node in nodes.items():
+            verdicts = {result["verdict"] for result in node.results()}
+            assert verdicts == (set() if name == "no GPU" else {"pass"}), (name, verdicts)
+            assert not node.errors(), node.errors()
+        report("Prolog, 8 GPUs", seconds["8 GPUs"] * 1000, "ms")
+        report("  against importing pynvml and 25 queries on each GPU", seconds["8 GPUs"] / seconds["floor"], "x", 1.2)
+        report("  the same with 32 EFAs", seconds["32 EFAs"] / seconds["floor"], "x", 1.5)
+        report("  peak memory of its largest process", cost(*commands["8 GPUs"]).mebibytes, "MiB", 30)
+        report("Prolog, no GPU, against python -I -c pass", seconds["no GPU"] / seconds["python"], "x", 4.5)
+        report("With 5 ms added to each NVML call, 8 GPUs against 1", seconds["8 slow"] / seconds["1 slow"], "x", 2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: Metric filters and alarms for the events that slurm-hooks writes to a cluster's log group.
+
+Parameters:
+  ClusterName:
+    Type: String
+  LogGroupName:
+    Type: String
+    Description: The cluster's log group, /aws/parallelcluster/<cluster>-<time>.
+  TopicArn:
+    Type: String
+    Description: The SNS topic that the alarms notify.
+    AllowedPattern: "arn:aws[a-z-]*:sns:.+"
+
+Resources:
+  ActionTakenFilter:
+    Type: AWS::Logs::MetricFilter
+    Properties:
+      LogGroupName: !Ref LogGroupName
+      FilterPattern: '{ $.event-type = "compute-node-action" && $.detail.outcome = "taken" }'
+      MetricTransformations:
+        - MetricNamespace: !Sub SlurmHooks/${ClusterName}
+          MetricName: ActionsTaken
+          MetricValue: "1"
+  ActionTakenAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: slurm-hooks rebooted, replaced, held or resumed a node. See `slurm-hooks ledger list`.
+      Namespace: !Sub SlurmHooks/${ClusterName}
+      MetricName: ActionsTaken
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref TopicArn]
+
+  ActionFailedFilter:
+    Type: AWS::Logs::MetricFilter
+    Properties:
+      LogGroupName: !Ref LogGroupName
+      FilterPattern: '{ $.event-type = "compute-node-action" && $.detail.outcome = "failed" }'
+      MetricTransformations:
+        - MetricNamespace: !Sub SlurmHooks/${ClusterName}
+          MetricName: ActionsFailed
+          MetricValue: "1"
+  ActionFailedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Slurm refused or did not answer, so a faulty node may still be in service.
+      Namespace: !Sub SlurmHooks/${ClusterName}
+      MetricName: ActionsFailed
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref TopicArn]
+
+  ActionWithheldFilter:
+    Type: AWS::Logs::MetricFilter
+    Properties:
+      LogGroupName: !Ref LogGroupName
+      FilterPattern: '{ $.event-type = "compute-node-action" && $.detail.outcome = "withheld" }'
+      MetricTransformations:
+        - MetricNamespace: !Sub SlurmHooks/${ClusterName}
+          MetricName: ActionsWithheld
+          MetricValue: "1"
+  ActionWithheldAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A node failed its check and nothing was done, as in observe mode.
+      Namespace: !Sub SlurmHooks/${ClusterName}
+      MetricName: ActionsWithheld
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref TopicArn]
+
+  BrakeFilter:
+    Type: AWS::Logs::MetricFilter
+    Properties:
+      LogGroupName: !Ref LogGroupName
+      FilterPattern: '{ $.event-type = "compute-node-action" && $.detail.brake = "on" }'
+      MetricTransformations:
+        - MetricNamespace: !Sub SlurmHooks/${ClusterName}
+          MetricName: BrakeOn
+          MetricValue: "1"
+  BrakeAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Too many nodes failed at once, and the brake is on. See `slurm-hooks brake`.
+      Namespace: !Sub SlurmHooks/${ClusterName}
+      MetricName: BrakeOn
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref TopicArn]
+
+  BrokenConfigFilter:
+    Type: AWS::Logs::MetricFilter
+    Properties:
+      LogGroupName: !Ref LogGroupName
+      FilterPattern: '{ $.event-type = "compute-node-health-check-exception" && $.detail.health-check-name = "Config" }'
+      MetricTransformations:
+        - MetricNamespace: !Sub SlurmHooks/${ClusterName}
+          MetricName: BrokenConfig
+          MetricValue: "1"
+  BrokenConfigAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: The config is broken, so the hooks only observe. See `slurm-hooks config`.
+      Namespace: !Sub SlurmHooks/${ClusterName}
+      MetricName: BrokenConfig
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref TopicArn]
+
+  HookErrorFilter:
+    Type: AWS::Logs::MetricFilter
+    Properties:
+      LogGroupName: !Ref LogGroupName
+      FilterPattern: '{ $.event-type = "compute-node-health-check-exception" && $.detail.health-check-name != "Config" }'
+      MetricTransformations:
+        - MetricNamespace: !Sub SlurmHooks/${ClusterName}
+          MetricName: HookErrors
+          MetricValue: "1"
+  HookErrorAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A hook could not do all of its work. See `slurm-hooks doctor` on the node.
+      Namespace: !Sub SlurmHooks/${ClusterName}
+      MetricName: HookErrors
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref TopicArn]
