@@ -12,6 +12,9 @@ _SUBJECTS = (
     "leftovers",
     "efa",
     "site",
+    "dcgm",
+    "burn_in",
+    "preflight",
 )
 for _subject in _SUBJECTS:
     __import__(f"{__name__}.{_subject}")

@@ -7,7 +7,7 @@ import time
 from typing import Any, NamedTuple
 
 from slurm_hooks import deadline
-from slurm_hooks.burnin.processes import Result
+from slurm_hooks.burnin.processes import SECONDS_TO_DIE, Result
 from slurm_hooks.burnin.suite import Announce, Device, Plan, Stages, Suite
 from slurm_hooks.checks.catalog import finding_codes
 from slurm_hooks.checks.runner import judge
@@ -53,7 +53,7 @@ class NodeTest:
         if level := self._plan.dcgm_level:
             seconds = dcgm_diag.time_limit(level, self._run.settings)
             holder = self._holders.of_any(len(self._before.get("pci_gpus", [])))
-            with self.stages.stage("dcgmi diag", seconds):
+            with self.stages.stage("dcgmi diag", seconds + SECONDS_TO_DIE):
                 outcome = {"results": [], "error": holder} if holder else dcgm_diag.run_diag(level, seconds)
             self._dcgm = {"level": level, **outcome}
         self.burn_in = self.suite.burn_in()

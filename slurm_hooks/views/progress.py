@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 import os
+import signal
 import time
-from typing import TextIO
+from contextlib import suppress
 
 from slurm_hooks.text import one_line
 
-_ERASE_LINE = "\r\x1b[K"
+_STDERR = 2
+_ERASE_LINE = b"\r\x1b[K"
 
 
 class ProgressLine:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    """Its clock ticks by a timer signal: a thread would not be safe beside the tests' forks."""
+
+    def __init__(self) -> None:
+        self._on_terminal = os.isatty(_STDERR)
         self._started = time.monotonic()
+        self._text = ""
 
     def show(self, text: str) -> None:
-        if self._stream.isatty():
-            width = os.get_terminal_size(self._stream.fileno()).columns or 80
-            self._write(one_line(f"[{time.monotonic() - self._started:.0f} s] {text}", max(width - 1, 10)))
+        if self._on_terminal and text != self._text:
+            self._text = text
+            signal.signal(signal.SIGALRM, self._draw)
+            signal.setitimer(signal.ITIMER_REAL, 1, 1)
+            self._draw()
 
     def clear(self) -> None:
-        if self._stream.isatty():
-            self._write("")
+        if self._text:
+            self._text = ""
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            self._draw()
 
-    def _write(self, line: str) -> None:
-        self._stream.write(_ERASE_LINE + line)
-        self._stream.flush()
+    def _draw(self, *_: object) -> None:
+        with suppress(OSError):  # the terminal may have gone
+            width = os.get_terminal_size(_STDERR).columns or 80
+            line = f"[{time.monotonic() - self._started:.0f} s] {self._text}" if self._text else ""
+            os.write(_STDERR, _ERASE_LINE + one_line(line, max(width - 1, 10)).encode())

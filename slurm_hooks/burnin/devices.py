@@ -1,0 +1,94 @@
+"""What differs between a GPU and the CPU. The tests themselves are the same on both."""
+
+from __future__ import annotations
+
+import platform
+import re
+import time
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+MIB = 1 << 20
+
+
+class Sizes(NamedTuple):
+    side: int  # of a product
+    depth: int  # its inner dimension: a deep product takes long to make and little to verify
+    block_bytes: int  # a piece of the memory test, and one copy
+    message_bytes: int  # one all-reduce
+    repeats: int  # of a copy or an all-reduce; the fastest gives the speed, as the first pays for setting up
+
+
+_GPU_SIZES = Sizes(8192, 16384, 256 * MIB, 512 * MIB, 10)
+_CPU_SIZES = Sizes(256, 1024, 4 * MIB, MIB // 4, 4)
+_CPU_MEMORY_BYTES = 32 * MIB
+
+
+def find(device_type: str, cpu_workers: int) -> list[dict[str, Any]]:
+    """The devices that this process may use. It makes no CUDA context, as one may be another job's.
+
+    Devices of one `kind` must give the same bits: cuBLAS promises that for one release, one
+    architecture and one number of multiprocessors.
+    """
+    if device_type == "cpu":
+        with open("/proc/cpuinfo") as file:
+            model = re.search(r"^(?:model name|CPU part)\s*: (.*)", file.read(), re.MULTILINE)
+        kind = f"{model[1] if model else platform.machine()}, torch {torch.__version__}"
+        return [{"name": f"cpu:{number}", "model": "cpu", "kind": kind} for number in range(cpu_workers)]
+    if not torch.cuda.is_available():
+        raise OSError(f"torch {torch.__version__} finds no CUDA device")
+    found = []
+    for number in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(number)
+        if not hasattr(gpu, "uuid"):
+            raise OSError(f"torch {torch.__version__} does not tell a GPU's UUID; upgrade it")
+        kind = f"{gpu.name}, {gpu.multi_processor_count} SMs, torch {torch.__version__}"
+        found.append({"name": f"cuda:{number}", "model": gpu.name, "kind": kind, "uuid": f"GPU-{gpu.uuid}"})
+    return found
+
+
+class Device:
+    """A device that this process has taken into use."""
+
+    def __init__(self, name: str) -> None:
+        self.is_gpu = name.startswith("cuda")
+        self.place = torch.device(name if self.is_gpu else "cpu")
+        self.sizes = _GPU_SIZES if self.is_gpu else _CPU_SIZES
+        self.backend = "nccl" if self.is_gpu else "gloo"
+        self.dtype = torch.float32
+        torch.set_num_threads(1)  # on the CPU, the order of a sum depends on the threads
+        if self.is_gpu:
+            torch.cuda.set_device(self.place)
+            # Before Ampere torch only emulates bfloat16, which leaves the tensor cores idle.
+            self.dtype = torch.bfloat16 if torch.cuda.get_device_capability(self.place)[0] >= 8 else torch.float16
+
+    def finish(self) -> None:
+        """Wait for the work that has been queued."""
+        if self.is_gpu:
+            torch.cuda.synchronize(self.place)
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        return torch.cuda.mem_get_info(self.place) if self.is_gpu else (_CPU_MEMORY_BYTES, _CPU_MEMORY_BYTES)
+
+    def block(self, on_host: bool = False) -> torch.Tensor:
+        words = self.sizes.block_bytes // 8
+        if on_host:
+            return torch.empty(words, dtype=torch.int64, pin_memory=self.is_gpu)
+        return torch.empty(words, dtype=torch.int64, device=self.place)
+
+
+def timed(work: Callable[[], object], *devices: Device) -> float:
+    """The seconds that some work takes, until the devices have done it."""
+    for device in devices:
+        device.finish()
+    started = time.perf_counter()
+    work()
+    for device in devices:
+        device.finish()
+    return time.perf_counter() - started
+
+
+def differences(found: torch.Tensor, expected: torch.Tensor | int) -> int:
+    return int(torch.count_nonzero(found != expected))

@@ -1,0 +1,145 @@
+"""One node's tests, in order. torch is loaded once, and each test is a fork that first touches CUDA itself."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+from slurm_hooks.burnin.processes import SECONDS_TO_DIE, Result, run_together, workers
+from slurm_hooks.burnin.transport import Group
+from slurm_hooks.deadline import Deadline
+from slurm_hooks.text import describe
+
+Device = dict[str, Any]
+Announce = Callable[[str, float], None]  # a stage that begins, and the most seconds that it can take
+
+
+class Plan(NamedTuple):
+    device: str  # cuda or cpu
+    cpu_workers: int
+    seconds: float
+    timeout_seconds: float
+    start_seconds: float
+    memory_percent: float
+    dcgm_level: int
+
+
+class Stages:
+    """Announces each stage, and times it."""
+
+    def __init__(self, announce: Announce) -> None:
+        self.announce = announce
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def stage(self, name: str, limit: float) -> Iterator[None]:
+        self.announce(name, limit)
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - started, 3)
+
+
+class Suite:
+    """`holder` says why a device is not ours to load; the empty string if it is."""
+
+    def __init__(self, plan: Plan, stages: Stages, holder: Callable[[Device], str]) -> None:
+        self._plan = plan
+        self._stages = stages
+        self._holder = holder
+        self.devices: list[Device] = []
+
+    def burn_in(self) -> Result:
+        plan = self._plan
+        found = self._find_devices()
+        if "devices" not in found:
+            return {"device": plan.device, "devices": [], **found}
+        from slurm_hooks.burnin import copies, memory, products
+
+        self.devices = found["devices"]
+        self._test("memory", self.devices, partial(memory.write_and_read, percent=plan.memory_percent))
+        # One at a time: GPUs share PCIe switches, and would measure each other.
+        for device in self.devices:
+            self._test("copies", [device], partial(copies.copy_around, neighbours=self._neighbours(device)))
+        # Last, so that the passive checks see the GPUs hot.
+        self._test("products", self.devices, partial(products.burn, seconds=plan.seconds), plan.seconds)
+        return {"device": plan.device, "devices": self.devices}
+
+    def usable(self) -> list[str]:
+        """The devices that are ours, and on which no test has hung."""
+        return [device["name"] for device in self.devices if not self._obstacle(device)]
+
+    @contextmanager
+    def store(self) -> Iterator[int]:
+        """Serve a store for groups to meet at. Yields its port."""
+        from slurm_hooks.burnin import collective
+
+        with workers(collective.serve_store) as [server]:
+            yield next(server.messages(Deadline(self._plan.timeout_seconds)))
+
+    def all_reduce(self, stage: str, names: list[str], group: Group) -> Result:
+        from slurm_hooks.burnin import collective
+
+        if not set(names) <= set(self.usable()):
+            return {"error": "another job has taken one of the GPUs"}
+        ranks = [partial(collective.all_reduce, name, rank, group) for rank, name in enumerate(names, group.first_rank)]
+        return joined(self._run(stage, ranks, self._plan.timeout_seconds))
+
+    def _run(self, stage: str, tests: Sequence[Callable[[], Result]], limit: float) -> list[Result]:
+        with self._stages.stage(stage, limit + SECONDS_TO_DIE):
+            return run_together(tests, limit)
+
+    def _find_devices(self) -> Result:
+        plan = self._plan
+        with self._stages.stage("start", plan.start_seconds):
+            try:
+                from slurm_hooks.burnin import devices
+            except Exception as error:
+                return {"error": f"torch cannot be loaded ({describe(error)}); install slurm-hooks[torch]"}
+
+        def listing() -> Result:
+            return {"devices": devices.find(plan.device, plan.cpu_workers)}
+
+        return self._run("start", [listing], plan.timeout_seconds)[0]
+
+    def _obstacle(self, device: Device) -> str:
+        hung = any(isinstance(result, dict) and "hung" in result for result in device.values())
+        return "an earlier test hung" if hung else self._holder(device)
+
+    def _neighbours(self, device: Device) -> list[str]:
+        ring = self.usable()
+        if device["name"] not in ring:
+            return []
+        at = ring.index(device["name"])
+        return sorted({ring[at - 1], ring[(at + 1) % len(ring)]} - {device["name"]})
+
+    def _test(self, name: str, devices: list[Device], test: Callable[[str], Result], seconds: float = 0) -> None:
+        limit = seconds + self._plan.timeout_seconds
+        ready = []
+        for device in devices:
+            if obstacle := self._obstacle(device):
+                device[name] = {"error": obstacle}
+            else:
+                ready.append(device)
+        results = self._run(name, [partial(test, device["name"]) for device in ready], limit)
+        for device, result in zip(ready, results):
+            holder = self._holder(device)  # a job that came meanwhile has spoilt the measurement
+            device[name] = {"error": holder} if holder else result
+
+
+def joined(parts: list[Result]) -> Result:
+    """An all-reduce's result from those of its ranks, or of its nodes."""
+    # An error first: the other ranks hang because of it.
+    for trouble in ("error", "hung"):
+        for part in parts:
+            if trouble in part:
+                return {trouble: part[trouble]}
+    return {
+        "wrong": sum(part["wrong"] for part in parts),
+        "bus_gb_s": min(part["bus_gb_s"] for part in parts),
+        "transport": "+".join(sorted({name for part in parts for name in part["transport"].split("+")})),
+    }

@@ -1,0 +1,39 @@
+"""Where a group of ranks meets, and which network NCCL chose for it. Only NCCL's log tells that."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import IO, NamedTuple
+
+TCP, UNSEEN = "tcp", "unknown"
+
+
+class Group(NamedTuple):
+    name: str
+    host: str  # of the store
+    port: int
+    size: int
+    first_rank: int  # of this node's devices
+
+
+def capture_nccl_log() -> IO[str]:
+    """Send this process's NCCL log to a file that has no name, so that none can be left behind."""
+    descriptor = os.memfd_create("nccl")
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=f"/proc/self/fd/{descriptor}")
+    return open(descriptor, errors="replace")
+
+
+def named_in(log: str) -> str:
+    """`efa`, `tcp`, or another network's own name."""
+    networks = re.findall(r"NCCL INFO Using network (.+)", log)
+    if not networks:
+        return UNSEEN
+    network = networks[-1].strip().lower()
+    if network == "socket":
+        return TCP
+    if "libfabric" in network or "ofi" in network:
+        # libfabric has a TCP provider too, so the plugin alone proves nothing.
+        provider = re.search(r"NET/OFI Selected provider is (\w+)", log, re.IGNORECASE)
+        return provider[1].lower() if provider else UNSEEN
+    return str(network)

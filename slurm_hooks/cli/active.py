@@ -1,0 +1,154 @@
+"""Commands that load the GPUs. What they need is imported when they run, so the others start quickly."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import sys
+from typing import TYPE_CHECKING, Any, Callable
+
+import click
+
+from slurm_hooks.cli.common import EXIT_CODES, Refusal, json_option, looking_only, note, print_json
+from slurm_hooks.config import Settings
+from slurm_hooks.model import UNKNOWN
+from slurm_hooks.text import counted
+from slurm_hooks.views import active
+from slurm_hooks.views.progress import ProgressLine
+
+if TYPE_CHECKING:
+    from slurm_hooks.burnin.suite import Plan
+
+_INTERRUPTED = 130  # click's own code for Ctrl-C is 1, which here means a bad node
+_OPTIONS = (
+    click.option("--seconds", type=click.FloatRange(0, 604800), metavar="N",
+                 help="How long the matrix products run. Default: 30, or the config's."),
+    click.option("--timeout", "timeout_seconds", type=click.FloatRange(1, 86400), metavar="N",
+                 help="Seconds before a test counts as hung. Default: 120, or the config's."),
+    click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda",
+                 help="`cpu` runs the same tests, small, with no GPU. It never gives a pass."),
+    click.option("--cpu-workers", type=click.IntRange(1, 64), default=2, metavar="N",
+                 help="With --device cpu, how many processes stand in for a node's GPUs. Default: 2."),
+    click.option("--dcgm-level", type=click.IntRange(0, 4), metavar="0-4",
+                 help="First run `dcgmi diag` at this level."),
+    click.option("--act", is_flag=True, help="Publish the events and act on a failure, as a hook does. Needs root."),
+    click.option("--ledger", is_flag=True, help="Add each node's result to the ledger."),
+    click.option("--mlflow", metavar="URI", help="Log the results to this MLflow tracking server."),
+    json_option,
+)  # fmt: skip
+
+
+def _test_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+class _Session:
+    """What both commands make of their options."""
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        from slurm_hooks.operations.node_test import Keeping
+
+        if options["act"] and os.geteuid():
+            raise Refusal("--act needs root: a user's result never takes a node out of service")
+        if any(isinstance(value, float) and math.isnan(value) for value in options.values()):
+            raise Refusal("--seconds and --timeout must be numbers")
+        self._options = options
+        self.settings: Settings = looking_only(name).settings
+        self.keeping = Keeping(options["act"], options["ledger"])
+        self.progress = ProgressLine()
+
+    def plan(self) -> Plan:
+        from slurm_hooks.burnin.suite import Plan
+
+        given = {name: value for name, value in self._options.items() if value is not None}
+        return Plan(*({**self.settings["burn_in"], **given}[name] for name in Plan._fields))
+
+    def deliver(self, result: dict[str, Any], as_text: Callable[[dict[str, Any]], str]) -> int:
+        """Print the result, then log it: MLflow can neither change it nor hold it back."""
+        self.progress.clear()
+        if self._options["as_json"]:
+            print_json(result)
+        else:
+            click.echo(as_text(result))
+        _tell_notes(result["nodes"])
+        if uri := self._options["mlflow"]:
+            from slurm_hooks.burnin import tracking
+
+            if problem := tracking.log(uri, result, self.settings["burn_in"]["mlflow_timeout_seconds"]):
+                note(f"MLflow: {problem}. The verdict stands.")
+        return EXIT_CODES.get(result["verdict"], 0)
+
+    def exit_after(self, work: Callable[[], int]) -> None:
+        try:
+            exit_code = work()
+        except KeyboardInterrupt:
+            exit_code = _INTERRUPTED
+        finally:
+            self.progress.clear()
+        sys.exit(exit_code)
+
+
+def _tell_notes(nodes: list[dict[str, Any]]) -> None:
+    for text in dict.fromkeys(text for node in nodes for text in node["notes"]):
+        names = [node["node"] for node in nodes if text in node["notes"]]
+        note(f"{names[0] if len(names) == 1 else counted(len(names), 'node')}: {text}")
+
+
+@click.command("burn-in")
+@_test_options
+@click.option("--save", type=click.File("w", lazy=False), help="Save all that was measured here, for `diagnose`.")
+def burn_in(save: Any, **options: Any) -> None:
+    """Load this node's GPUs, and judge them.
+
+    Tests memory, copies and matrix products on each GPU that no other job holds, then runs the
+    passive checks again. Exit codes are those of `check`.
+    """
+    from slurm_hooks.operations import burn_in as operation
+
+    session = _Session("burn-in", options)
+
+    def work() -> int:
+        try:
+            result = operation.burn_in(session.plan(), session.keeping, session.progress.show)
+        except operation.Unfinished as error:
+            session.progress.clear()
+            note(f"Verdict: unknown; {error}")
+            return EXIT_CODES[UNKNOWN]
+        snapshot = result["nodes"][0].pop("snapshot")
+        if save:
+            save.write(json.dumps(snapshot, indent=1) + "\n")
+        return session.deliver(result, active.burn_in)
+
+    session.exit_after(work)
+
+
+@click.command()
+@_test_options
+def preflight(**options: Any) -> None:
+    """Find the bad node among those of this job.
+
+    Run it once inside sbatch or salloc, or under torchrun. It runs a burn-in on each node, then
+    all-reduce within each node and between pairs, and prints an --exclude list. It exits 0 only if
+    no node failed (1) or is unknown (3):
+
+    \b
+        slurm-hooks preflight && srun python train.py
+    """
+    from slurm_hooks.burnin.launch import under_torchrun
+    from slurm_hooks.operations.preflight import Preflight
+
+    if not under_torchrun():
+        if not os.environ.get("SLURM_JOB_NODELIST"):
+            raise Refusal("preflight runs inside sbatch or salloc, or under torchrun; for this node alone, use burn-in")
+        if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+            raise Refusal("run preflight once, not under srun: it starts its own step on every node")
+    session = _Session("preflight", options)
+    test = Preflight(session.plan(), session.keeping, session.settings, session.progress.show)
+    start = test.under_torchrun if under_torchrun() else test.in_allocation
+    session.exit_after(lambda: start(lambda result: session.deliver(result, active.preflight)))
+
+
+COMMANDS = [burn_in, preflight]

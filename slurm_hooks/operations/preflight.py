@@ -1,0 +1,151 @@
+"""`slurm-hooks preflight`: test each node of a job alone, then in pairs, and gather their verdicts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Callable
+
+from slurm_hooks.burnin import launch
+from slurm_hooks.burnin.fleet import Fleet, Progress
+from slurm_hooks.burnin.pairing import Pair, Search
+from slurm_hooks.burnin.processes import Result, workers
+from slurm_hooks.burnin.suite import Plan, joined
+from slurm_hooks.burnin.transport import Group
+from slurm_hooks.burnin.wire import Message
+from slurm_hooks.checks import burn_in, preflight
+from slurm_hooks.checks.runner import judge
+from slurm_hooks.config import Settings
+from slurm_hooks.deadline import Send
+from slurm_hooks.hostlist import hosts
+from slurm_hooks.model import Report
+from slurm_hooks.operations import preflight_agent
+from slurm_hooks.operations.burn_in import result_of
+from slurm_hooks.operations.node_test import Keeping, judged
+from slurm_hooks.snapshot import Snapshot
+
+Deliver = Callable[[Result], int]  # shows the result, and gives the exit code
+
+
+class Preflight:
+    def __init__(self, plan: Plan, keeping: Keeping, settings: Settings, progress: Progress) -> None:
+        self._plan = plan
+        self._keeping = keeping
+        self._settings = settings
+        self._progress = progress
+        self._names: dict[str, str] = {}  # by the fleet's key
+
+    def in_allocation(self, deliver: Deliver) -> int:
+        names = list(hosts(os.environ["SLURM_JOB_NODELIST"]))
+        self._names = {name: name for name in names}
+        fleet = Fleet(self._plan.timeout_seconds, self._progress)
+        with launch.srun_step(len(names), fleet.invitation, self._settings) as launch_failure:
+            fleet.gather(self._names, self._plan.start_seconds, launch_failure)
+            result = self._test(fleet)
+            fleet.dismiss(0)
+        return deliver(result)
+
+    def under_torchrun(self, deliver: Deliver) -> int:
+        """One process on each node drives all of its GPUs. Each ends with the job's exit code."""
+        host, key = os.environ["MASTER_ADDR"], os.environ["GROUP_RANK"]
+        if os.environ["LOCAL_RANK"] != "0":
+            return 0
+        if key != "0":
+            with launch.shared_through_torchrun(None, self._plan.start_seconds) as invitation:
+                return preflight_agent.serve(host, invitation, key)
+        fleet = Fleet(self._plan.timeout_seconds, self._progress)
+
+        def own_agent(send: Send) -> None:
+            preflight_agent.serve(host, fleet.invitation, key)
+
+        with launch.shared_through_torchrun(fleet.invitation, self._plan.start_seconds), workers(own_agent):
+            keys = [str(rank) for rank in range(int(os.environ["GROUP_WORLD_SIZE"]))]
+            fleet.gather(keys, self._plan.start_seconds, lambda: "")
+            self._names = _torchrun_names(keys, fleet.greetings)
+            # Before any node hears of a failure: torchrun then ends the others.
+            exit_code = deliver(self._test(fleet))
+            fleet.dismiss(exit_code)
+        return exit_code
+
+    def _test(self, fleet: Fleet) -> Result:
+        alone = fleet.ask("burn-in", {key: {"plan": self._plan} for key in self._names})
+        search = self._search(fleet, alone)
+        shared = {
+            "node_count": len(self._names),
+            "norms": burn_in.norms([device for answer in alone.values() for device in answer["burn_in"]["devices"]]),
+            "all_hung": len(alone) > 1 and all(map(_hung, alone.values())),
+        }
+        within = _usual_within(alone)
+        requests = {}
+        for key, answer in alone.items():
+            found = {**shared, "usual_within_gb_s": within.get(_kind(answer))}
+            if _fit_to_pair(answer):
+                found.update(search.conclusion(self._names[key]))
+            requests[key] = {"keeping": self._keeping, "preflight": found}
+        verdicts = fleet.ask("verdicts", requests)
+        nodes = [{**(verdicts.get(key) or self._silent(fleet, key)), "node": name} for key, name in self._names.items()]
+        return {**result_of("preflight", self._plan, nodes), "rounds": search.rounds}
+
+    def _search(self, fleet: Fleet, alone: dict[str, Message]) -> Search:
+        keys = {self._names[key]: key for key in self._names if key in alone and _fit_to_pair(alone[key])}
+        threshold = "min_cpu_speed_percent" if self._plan.device == "cpu" else "min_all_reduce_percent"
+        search = Search(
+            {name: _kind(alone[key]) for name, key in keys.items()}, self._settings["thresholds"][threshold]
+        )
+        while pairs := search.next_pairs(gone={self._names[key] for key in fleet.silent}):
+            title = f"round {search.rounds + 1}"
+            keyed = {pair: (keys[pair[0]], keys[pair[1]]) for pair in pairs}
+            answers = fleet.ask(title, dict(item for pair in keyed.values() for item in _groups(title, pair, alone)))
+            lost = {"error": "one of the nodes stopped answering"}
+            search.record({pair: joined([answers.get(key, lost) for key in keyed[pair]]) for pair in pairs})
+        return search
+
+    def _silent(self, fleet: Fleet, key: str) -> Result:
+        excuse = "no node answered" if len(fleet.silent) == len(self._names) else ""
+        excuse = "preflight itself broke" if key in fleet.broken else excuse
+        snapshot = Snapshot(preflight={"silent": fleet.silent[key], "excuse": excuse})
+        report = Report([check for check in judge(snapshot, self._settings).checks if check.group == preflight.GROUP])
+        notes = ["--act cannot act on a node that does not answer."] if self._keeping.act else []
+        return {**judged(snapshot, report, self._plan.device), "seconds": {}, "notes": notes}
+
+
+def _torchrun_names(keys: list[str], greetings: dict[str, Message]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for key in keys:
+        name = greetings[key]["name"] if key in greetings else "node"
+        names[key] = name if key in greetings and name not in names.values() else f"{name}-rank{key}"
+    return names
+
+
+def _groups(title: str, pair: Pair, alone: dict[str, Message]) -> Iterator[tuple[str, Message]]:
+    """What to ask of each node of a pair. They meet at the first one's store."""
+    first, second = (alone[key] for key in pair)
+    host, port = first["store"]
+    for key, first_rank in zip(pair, (0, first["usable"])):
+        yield key, {"group": Group(title, host, port, first["usable"] + second["usable"], first_rank)}
+
+
+def _kind(answer: Message) -> str:
+    return f"{answer['usable']} of {sorted({device['model'] for device in answer['burn_in']['devices']})}"
+
+
+def _results(answer: Message) -> list[Result]:
+    tests = [value for device in answer["burn_in"]["devices"] for value in device.values() if isinstance(value, dict)]
+    return [*tests, answer["burn_in"].get("all_reduce", {})]
+
+
+def _hung(answer: Message) -> bool:
+    return any("hung" in result for result in _results(answer))
+
+
+def _fit_to_pair(answer: Message) -> bool:
+    """A node that hangs by itself would cost each partner the whole time limit."""
+    return bool(answer["usable"]) and not _hung(answer)
+
+
+def _usual_within(alone: dict[str, Message]) -> dict[str, float]:
+    speeds: dict[str, list[float]] = {}
+    for answer in alone.values():
+        if speed := answer["burn_in"].get("all_reduce", {}).get("bus_gb_s"):
+            speeds.setdefault(_kind(answer), []).append(speed)
+    return {kind: burn_in.usual(seen) for kind, seen in speeds.items()}

@@ -1,0 +1,208 @@
+"""`slurm-hooks burn-in` with real torch. Faults are patched into torch here, and the workers are forks of us."""
+
+import contextlib
+import ctypes
+import json
+import os
+import pty
+import signal
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+from slurm_hooks.cli import main
+from tests.active.test_dcgm import DOUBLE_BIT
+from tests.support import needs
+from tests.support.machine import BIN, codes, status_of, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def torch():
+    needs.module("torch")
+    import torch
+
+    return torch
+
+
+@pytest.fixture
+def node(make_machine, library, monkeypatch):
+    """A node of four GPUs, which this process and its forks take for their own."""
+    machine = make_machine("g6e.12xlarge")
+    for name, value in machine.environment.items():
+        monkeypatch.setenv(name, value)
+    # LD_LIBRARY_PATH is read only at a program's start.
+    monkeypatch.setattr("pynvml.CDLL", lambda name: ctypes.CDLL(str(library / name)))
+    return machine
+
+
+@pytest.fixture
+def in_use(torch, node, monkeypatch):
+    """Makes the node's GPUs known to torch, with the CPU doing their work. Lists the ones that a worker has taken."""
+    from slurm_hooks.burnin.devices import Device
+
+    def properties(number):
+        return SimpleNamespace(name="NVIDIA L40S", multi_processor_count=142, uuid=node.uuid(number)[4:])
+
+    def take(self, name, real=Device.__init__):
+        taken.append(name)
+        node.write(f"loaded/{name}.{os.getpid()}", "")
+        real(self, "cpu")
+
+    taken = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(Device, "__init__", take)
+    node.configure("[thresholds]\nmin_speed_percent = 0\nmin_copy_percent = 0\n")
+    return taken
+
+
+def burn_in(*options):
+    ran = CliRunner().invoke(main, ["burn-in", "--json", "--seconds", "0.05", *map(str, options)])
+    [result] = json.loads(ran.stdout)["nodes"]
+    assert ran.exit_code == {"fail": 1, "unknown": 3}.get(result["verdict"], 0)
+    return result
+
+
+def failures(result):
+    return [(found["code"], found["gpu"]["index"]) for found in result["findings"] if found["status"] == "fail"]
+
+
+def after_each_call(monkeypatch, owner, name, damage):
+    real = getattr(owner, name)
+
+    def damaged(*arguments, **options):
+        result = real(*arguments, **options)
+        damage(result)
+        return result
+
+    monkeypatch.setattr(owner, name, damaged)
+
+
+def test_the_cpu_runs_every_test_and_earns_no_pass(torch, node):
+    result = burn_in("--device", "cpu")
+
+    assert (result["verdict"], result["device"], result["findings"]) == ("skip", "cpu", [])
+    assert (status_of(result, "driver"), status_of(result, "burn_products")) == ("pass", "skip")
+    for device in result["burn_in"]["devices"]:
+        assert [device[test]["wrong"] for test in ("products", "memory", "copies")] == [0, 0, 0]
+        assert device["memory"]["tested_bytes"] > device["memory"]["total_bytes"] / 2
+    assert {"memory", "copies", "products", "passive checks"} <= result["seconds"].keys()
+    assert node.events() == []
+
+
+def test_healthy_gpus_pass_and_go_to_the_ledger(node, in_use):
+    assert burn_in("--ledger")["verdict"] == "pass"
+
+    [path] = (node.root / "opt/parallelcluster/shared/slurm-hooks/tests").iterdir()
+    record = json.loads(path.read_text())
+    assert (record["command"], record["instance_id"]) == ("burn-in", node.instance_id)
+    assert [device["uuid"] for device in record["burn_in"]["devices"]] == [node.uuid(index) for index in range(4)]
+    assert status_of(json.loads(node.cli("diagnose", "--json", path).stdout), "burn_products") == "pass"
+
+
+@pytest.mark.parametrize("calls", [{5}, range(10**6)], ids=["once", "always alike"])
+def test_one_flipped_bit_in_a_product_condemns_its_gpu(torch, node, in_use, monkeypatch, tmp_path, calls):
+    made = []
+
+    def flip(product):
+        if in_use == ["cuda:2"] and len(made) in calls:
+            product.view(torch.int32)[3, 4] ^= 1
+        made.append(None)
+
+    after_each_call(monkeypatch, torch, "matmul", flip)
+
+    assert failures(burn_in("--act", "--save", tmp_path / "saved.json")) == [("burn.wrong_product", 2)]
+    assert node.slurm_node()[1].startswith("slurm-hooks: burn.wrong_product GPU2 replace: ")
+    assert [codes(event) for event in node.results("BurnIn")] == [["burn.wrong_product"]]
+    assert (node.root / f"opt/parallelcluster/shared/slurm-hooks/condemned/{node.uuid(2)}.json").exists()
+    assert codes(json.loads(node.cli("diagnose", "--json", tmp_path / "saved.json").stdout)) == ["burn.wrong_product"]
+
+
+def test_a_stuck_memory_bit_and_a_bad_copy_are_found_and_nothing_is_done_unasked(torch, node, in_use, monkeypatch):
+    def stick(gpu):
+        return lambda block: in_use[:1] == [gpu] and block.numel() > 1 and block[:64].bitwise_or_(4)
+
+    after_each_call(monkeypatch, torch.Tensor, "fill_", stick("cuda:1"))
+    after_each_call(monkeypatch, torch.Tensor, "copy_", stick("cuda:3"))
+
+    assert set(failures(burn_in())) == {("burn.wrong_memory", 1), ("burn.wrong_copy", 3)}
+    assert (node.slurm_calls(), node.events()) == ([], [])
+
+
+def test_what_the_load_provokes_is_seen_afterwards(torch, node, in_use, monkeypatch):
+    after_each_call(monkeypatch, torch, "randn", lambda _: in_use == ["cuda:0"] and node.set(0, ecc_uncorrected=1))
+    assert failures(burn_in()) == [("gpu.ecc_uncorrectable", 0)]
+
+
+def test_memory_that_cannot_be_allocated_is_unknown(torch, node, monkeypatch):
+    blocks = []
+
+    def run_out(block):
+        blocks.append(block)
+        if len(blocks) > 4:
+            raise torch.cuda.OutOfMemoryError("out of memory")
+
+    after_each_call(monkeypatch, torch, "empty", run_out)
+
+    result = burn_in("--device", "cpu", "--cpu-workers", 1)
+    assert (result["verdict"], status_of(result, "burn_memory")) == ("unknown", "unknown")
+    assert "only 12% of the memory could be tested" in result["findings"][0]["message"]
+
+
+def test_a_gpu_that_is_anothers_is_never_loaded(node, in_use):
+    assert node.prolog(job=77, gpus="1") == 0
+    node.set(3, processes=os.getpid())
+
+    result = burn_in("--dcgm-level", 1)
+    assert {path.stem for path in (node.root / "loaded").iterdir()} == {"cuda:0", "cuda:2"}
+    assert (result["verdict"], status_of(result, "dcgm_diag")) == ("unknown", "unknown")
+    assert f"cuda:1: job 77 holds it; cuda:3: process {os.getpid()} is using it" in str(result["findings"])
+
+
+def test_gpus_that_the_jobs_cgroup_hides_are_not_missing(torch, node, monkeypatch):
+    node.set(count=2)
+    monkeypatch.setenv("SLURM_JOB_ID", "5")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "2")
+    assert codes(burn_in("--device", "cpu", "--cpu-workers", 1)) == []
+
+
+def test_dcgmi_runs_at_the_chosen_level(node, in_use, monkeypatch):
+    dcgmi = node.program("bin/dcgmi", f"echo \"$*\" >{node.root}/asked; echo '{json.dumps(DOUBLE_BIT)}'; exit 205")
+    monkeypatch.setenv("PATH", str(dcgmi.parent), prepend=":")
+
+    assert failures(burn_in("--dcgm-level", 2)) == [("dcgm.failed", 1)]
+    assert (node.root / "asked").read_text() == "diag -r 2 -j\n"
+
+
+def descendants(pid):
+    with contextlib.suppress(OSError):
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            yield child
+            yield from descendants(child)
+
+
+def is_running(pid):
+    return os.path.exists(f"/proc/{pid}/exe")
+
+
+def test_a_terminal_shows_progress_and_ctrl_c_leaves_nothing(node):
+    needs.module("torch")
+    screen, terminal = pty.openpty()
+    command = [BIN / "slurm-hooks", "burn-in", "--device", "cpu", "--seconds", "600"]
+    with subprocess.Popen(command, stderr=terminal) as process, open(screen, "rb", 0) as shown:
+        os.close(terminal)
+        try:
+            while b"products" not in shown.read(4096):
+                pass
+            started = wait_for(lambda: len(live := [*filter(is_running, descendants(process.pid))]) == 3 and live)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    wait_for(lambda: not any(map(is_running, started)), 20, "the workers to end")

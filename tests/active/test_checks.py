@@ -1,0 +1,142 @@
+"""Judging measurements, which needs no torch."""
+
+import copy
+
+import pytest
+
+from slurm_hooks import config
+from slurm_hooks.burnin import transport
+from slurm_hooks.checks.burn_in import norms
+from slurm_hooks.checks.runner import judge
+from slurm_hooks.snapshot import Snapshot
+
+HEALTHY = {
+    "products": {"wrong": 0, "digest": "aa", "tflops": 700},
+    "memory": {"wrong": 0, "tested_bytes": 70, "total_bytes": 80, "gb_s": 2900},
+    "copies": {"wrong": 0, "host_gb_s": 50, "peer_gb_s": 380, "peers": {}},
+}
+GOOD_TRIAL = {"partner": "n2", "partner_standing": "cleared", "outcome": "good", "bus_gb_s": 88, "transport": "efa"}
+
+
+def gpus(count=4, **changes):
+    """`changes` go to the last one."""
+    identity = {"model": "NVIDIA H100 80GB HBM3", "kind": "H100"}
+    devices = [
+        {"name": f"cuda:{index}", "index": index, "uuid": f"GPU-{index}", **identity, **copy.deepcopy(HEALTHY)}
+        for index in range(count)
+    ]
+    for test, values in changes.items():
+        devices[-1][test] = values if values.keys() & {"error", "hung"} else {**HEALTHY[test], **values}
+    return devices
+
+
+def judged(devices, preflight=None, within=None, settings=None, **readings):
+    """The verdict, and each finding's code with its GPU."""
+    burn_in = {"device": "cuda", "devices": devices, **({"all_reduce": within} if within else {})}
+    if preflight is not None:
+        readings["preflight"] = {"node_count": 4, "standing": "cleared", "trials": [GOOD_TRIAL], **preflight}
+    report = judge(Snapshot(burn_in=burn_in, **readings), config.merged(config.defaults(), settings or {}))
+    assert not any("the check broke" in check.cause for check in report.checks)
+    return report.verdict, [(finding.code, finding.gpu and finding.gpu.index) for finding in report.findings]
+
+
+UNKNOWN = ("unknown", [("check.unknown", None)])
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ("pass", [])),
+        ({"products": {"tflops": 600}, "copies": {"host_gb_s": 25}}, ("pass", [])),
+        ({"products": {"wrong": 1}}, ("fail", [("burn.wrong_product", 3)])),
+        ({"products": {"digest": "bb"}}, ("fail", [("burn.wrong_product", 3)])),
+        ({"products": {"tflops": 450}}, ("fail", [("burn.slow", 3)])),
+        ({"products": {"hung": 150}}, ("fail", [("burn.hung", 3)])),
+        ({"memory": {"wrong": 9}}, ("fail", [("burn.wrong_memory", 3)])),
+        ({"copies": {"wrong": 9}}, ("fail", [("burn.wrong_copy", 3)])),
+        ({"copies": {"host_gb_s": 12}}, ("fail", [("burn.slow", 3)])),
+        ({"memory": {"tested_bytes": 8}}, UNKNOWN),
+        ({"memory": {"error": "no memory could be allocated"}}, UNKNOWN),
+    ],
+)
+def test_one_gpu_among_its_siblings(changes, expected):
+    assert judged(gpus(**changes)) == expected
+
+
+def test_a_floor_only_warns_and_can_be_set():
+    slow = gpus(1, products={"tflops": 300})
+    assert judged(slow) == ("warn", [("burn.below_floor", 0)])
+    assert judged(slow, settings={"thresholds": {"min_tflops": 200}}) == ("pass", [])
+
+
+def test_another_model_is_no_sibling():
+    devices = gpus(products={"digest": "bb", "tflops": 30})
+    devices[-1].update(model="Tesla T4", kind="T4")
+    assert judged(devices) == ("pass", [])
+
+
+def test_two_gpus_that_disagree_fail_the_node_and_condemn_neither():
+    assert judged(gpus(2, products={"digest": "bb"})) == ("fail", [("burn.wrong_product", None)])
+
+
+def test_a_peer_copy_blames_the_gpu_that_all_bad_links_share():
+    devices = gpus(copies={"peers": {"cuda:0": {"wrong": 1}}})
+    assert judged(devices) == ("fail", [("burn.wrong_copy", None)])
+    devices[2]["copies"]["peers"] = {"cuda:3": {"wrong": 1}}
+    assert judged(devices) == ("fail", [("burn.wrong_copy", 3)])
+
+
+def test_in_a_preflight_the_other_nodes_are_siblings():
+    odd = gpus(1, products={"digest": "bb", "tflops": 450})
+    assert judged(odd) == ("pass", [])
+    assert judged(odd, {"norms": norms(odd + gpus(2))}) == ("fail", [("burn.wrong_product", 0), ("burn.slow", 0)])
+    assert judged(gpus(1), {"norms": norms(odd + gpus(1))}) == UNKNOWN
+
+
+def test_a_hang_on_every_node_blames_none():
+    assert judged(gpus(products={"hung": 150}), {"all_hung": True}) == UNKNOWN
+
+
+@pytest.mark.parametrize(
+    ("within", "code"),
+    [
+        ({"wrong": 0, "bus_gb_s": 200}, "preflight.slow"),
+        ({"wrong": 1, "bus_gb_s": 460}, "preflight.wrong_sum"),
+        ({"hung": 120}, "preflight.hung"),
+    ],
+)
+def test_all_reduce_within_a_node(within, code):
+    assert judged(gpus(), {"usual_within_gb_s": 460}, within) == ("fail", [(code, None)])
+
+
+def test_a_bad_trial_with_no_good_partner_is_unknown():
+    trial = {"partner": "n2", "partner_standing": "undecided", "outcome": "hung", "hung": 120}
+    assert judged(gpus(), {"standing": "undecided", "trials": [trial]}) == UNKNOWN
+
+
+def test_wrong_values_that_no_blamed_partner_explains_are_no_pass():
+    wrong = {**GOOD_TRIAL, "outcome": "wrong", "wrong": 1}
+    assert judged(gpus(), {"trials": [wrong, GOOD_TRIAL]}) == ("unknown", [("preflight.unexplained", None)])
+    assert judged(gpus(), {"trials": [{**wrong, "partner_standing": "blamed"}, GOOD_TRIAL]}) == ("pass", [])
+
+
+def test_tcp_is_no_pass_where_there_is_an_efa():
+    efa = {"functions": 4, "devices": 4, "uverbs": 4}
+    over_tcp = {"trials": [{**GOOD_TRIAL, "transport": "tcp"}]}
+    assert judged(gpus(), over_tcp, efa=efa) == ("unknown", [("preflight.not_over_efa", None)])
+    assert judged(gpus(), over_tcp) == judged(gpus(), {}, efa=efa) == ("pass", [])
+
+
+@pytest.mark.parametrize(
+    ("lines", "name"),
+    [
+        (["NET/OFI Selected Provider is efa (found 16 nics)", "Using network Libfabric"], "efa"),
+        (["Using network AWS Libfabric", "NET/OFI Selected provider is efa, fabric is efa-direct"], "efa"),
+        (["NET/OFI Selected Provider is tcp (found 1 nics)", "Using network AWS Libfabric"], "tcp"),
+        (["NET/OFI Selected Provider is efa", "Using network Socket"], "tcp"),
+        (["Using network IB"], "ib"),
+        (["Bootstrap : Using eth0"], "unknown"),
+    ],
+)
+def test_the_transport_in_nccls_log(lines, name):
+    assert transport.named_in("".join(f"n1:7:9 [0] NCCL INFO {line}\n" for line in lines)) == name

@@ -1,0 +1,122 @@
+"""Preflight under a real Slurm, on the CPU, with one fault at a time."""
+
+import json
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+from tests.support.cluster import NOBODY
+from tests.support.machine import REPOSITORY, codes, wait_for
+
+pytestmark = pytest.mark.slow
+PREFLIGHT = "$PYTHON -m slurm_hooks preflight --device cpu --seconds 0.2"
+PYTHON_PATH = f"{Path(__file__).with_name('faults')}:{REPOSITORY}:{sysconfig.get_path('platlib')}"
+
+
+def python_for(cluster, user):
+    """Ours may be in root's home. The system's serves too, if it is of the same release."""
+    for python in (sys.executable, f"/usr/bin/python3.{sys.version_info.minor}"):
+        probe = cluster.run(python, "-c", "import click, slurm_hooks", user=user, env={"PYTHONPATH": PYTHON_PATH})
+        if probe.returncode == 0:
+            return python
+    return needs.unavailable("needs a Python and a checkout that an ordinary user can read")
+
+
+@pytest.fixture
+def submit(make_cluster, library):
+    needs.module("torch")
+
+    def submit(script, *options, nodes=4, fault="", user=0):
+        cluster = make_cluster(nodes=nodes)
+        variables = {
+            "SLURM_HOOKS_ROOT": cluster.nodes["n1"].root,
+            "LD_LIBRARY_PATH": library,
+            "PYTHON": python_for(cluster, user),
+            "PYTHONPATH": PYTHON_PATH,
+            "FAULT": fault,
+        }
+        exports = "".join(f"export {name}={value}; " for name, value in variables.items())
+        return cluster, cluster.submit(f"-N{nodes}", "--gres=gpu:4", *options, script=exports + script, user=user)
+
+    return submit
+
+
+def output_of(cluster, job, exit_code):
+    wait_for(lambda: cluster.job(job)["JobState"] in ("COMPLETED", "FAILED"), 240, "the job to end")
+    output = (cluster.work / f"slurm-{job}.out").read_text()
+    assert cluster.job(job)["ExitCode"] == f"{exit_code}:0", output
+    return output
+
+
+def failures(cluster, job):
+    output_of(cluster, job, 1)
+    result = json.loads((cluster.work / "result.json").read_text())
+    found = {node["node"]: codes(node, "fail") for node in result["nodes"] if node["verdict"] != "skip"}
+    assert result["exclude"] == list(found)
+    return found
+
+
+def our_processes(cluster):
+    """Those of preflight, its srun and its agents, within the cluster's own pid namespace."""
+    listing = cluster.run("sh", "-c", r"for p in /proc/[0-9]*; do tr '\0\n' '  ' <$p/cmdline; echo; done").stdout
+    return [line for line in listing.splitlines() if "preflight" in line]
+
+
+def test_a_users_job_goes_on_when_all_nodes_are_well(submit):
+    script = f"{PREFLIGHT} --ledger && srun -n1 -N1 echo training"
+    cluster, job = submit(script, "--ntasks-per-node=4", user=NOBODY)
+
+    output = output_of(cluster, job, 0)
+    rows = [line.split() for line in output.splitlines() if line.split(" ")[0] in cluster.nodes]
+    assert [row[:3] for row in rows] == [[name, "ok", "(cpu)"] for name in cluster.nodes]
+    assert all("tcp" in row for row in rows)
+    assert "--exclude" not in output
+    assert "Only root can write to a ledger in a folder" in output
+    assert output.endswith("training\n")
+
+
+def test_the_slow_node_is_named_and_a_users_result_drains_nothing(submit):
+    cluster, job = submit(f"{PREFLIGHT} && echo training", fault="slow@n3", user=NOBODY)
+
+    output = output_of(cluster, job, 1)
+    assert [line.split()[:3] for line in output.splitlines() if "preflight.slow  " in line] == [
+        ["n3", "fail", "preflight.slow"]
+    ]
+    assert "\n--exclude=n3\n" in output
+    assert "training" not in output
+    assert cluster.wait_until_quiet("n3") == ({"IDLE"}, "")
+
+
+def test_the_node_that_corrupts_a_value_is_named_and_root_can_act(submit):
+    cluster, job = submit(f"{PREFLIGHT} --act --json >result.json", fault="corrupt@n2")
+
+    assert failures(cluster, job) == {"n2": ["preflight.wrong_sum"]}
+    assert cluster.state("n2")[1].startswith("slurm-hooks: preflight.wrong_sum reboot: ")
+    assert [codes(event) for event in cluster.nodes["n2"].results("Preflight")] == [["preflight.wrong_sum"]]
+    assert [name for name, node in cluster.nodes.items() if node.actions()] == ["n2"]
+
+
+def test_the_node_that_hangs_is_named(submit):
+    cluster, job = submit(f"{PREFLIGHT} --timeout 6 --json >result.json", fault="hang@n1")
+
+    assert failures(cluster, job) == {"n1": ["preflight.hung"]}
+    assert our_processes(cluster) == []
+
+
+def test_the_node_that_dies_is_named_among_an_odd_number(submit):
+    cluster, job = submit(f"{PREFLIGHT} --json >result.json", nodes=3, fault="die@n2")
+
+    assert failures(cluster, job) == {"n2": ["preflight.no_answer"]}
+
+
+def test_scancel_leaves_nothing(submit):
+    cluster, job = submit(f"{PREFLIGHT} --seconds 600", nodes=1)
+    # The script, the command, two of srun and the agent come first.
+    wait_for(lambda: len(our_processes(cluster)) >= 6, what="the workers")
+
+    cluster.must("scancel", job)
+    cluster.finish(job, "CANCELLED")
+    wait_for(lambda: not our_processes(cluster), 20, "the processes to end")
