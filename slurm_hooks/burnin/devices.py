@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
 
 
 _GPU_SIZES = Sizes(8192, 16384, 256 * MIB, 512 * MIB, 10)
-_CPU_SIZES = Sizes(256, 1024, 4 * MIB, MIB // 4, 4)
+_CPU_SIZES = Sizes(512, 2048, 4 * MIB, MIB // 4, 4)
 _CPU_MEMORY_BYTES = 32 * MIB
 
 

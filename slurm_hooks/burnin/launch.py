@@ -1,22 +1,25 @@
-"""Get an agent onto each node: by an srun step of our own, or through the processes that torchrun started."""
+"""Get an agent onto each node: by srun steps of our own, or through the processes that torchrun started."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Callable
 
 from slurm_hooks import paths
-from slurm_hooks.burnin.processes import SECONDS_TO_DIE, program
+from slurm_hooks.burnin.processes import program
 from slurm_hooks.burnin.wire import INVITATION_VARIABLE, Invitation
 from slurm_hooks.config import Settings
+from slurm_hooks.hostlist import hosts
+from slurm_hooks.remedies.slurm import Slurm
 from slurm_hooks.text import one_line
 
 # The working folder leaves the path, as it may hold a `torch.py`; this copy of the package joins it.
@@ -26,7 +29,7 @@ _AGENT = (
 )
 # srun would take these from the job, and give our one task the share of one of the job's.
 _TASK_SHAPE = (
-    "NTASKS", "NPROCS", "CPUS_PER_", "GPUS_PER_TASK", "TRES_PER_TASK", "GPU_BIND", "TRES_BIND", "CPU_BIND",
+    "NTASKS", "NPROCS", "CPUS_PER_", "GPUS", "TRES_PER_TASK", "GPU_BIND", "TRES_BIND", "CPU_BIND",
     "DISTRIBUTION",
 )  # fmt: skip
 _STEP_OPTIONS = (
@@ -34,6 +37,7 @@ _STEP_OPTIONS = (
     "--job-name=preflight",
     "--no-kill", "--kill-on-bad-exit=0", "--wait=0",  # one node's end must not end the others
 )  # fmt: skip
+_SECONDS_TO_LEAVE = 2
 
 
 def under_torchrun() -> bool:
@@ -41,25 +45,46 @@ def under_torchrun() -> bool:
 
 
 @contextmanager
-def srun_step(nodes: int, invitation: Invitation, settings: Settings) -> Iterator[Callable[[], str]]:
-    """Run an agent on each node of this job. Yields a function that says why the step has ended, if it has."""
+def srun_steps(nodes: list[str], invitation: Invitation, settings: Settings) -> Iterator[Callable[[], str]]:
+    """Run an agent on each node of this job. Yields a function that says why a step has ended, if one has."""
     shape = tuple(f"{prefix}_{name}" for prefix in ("SLURM", "SRUN") for name in _TASK_SHAPE)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(shape)}
     environment[INVITATION_VARIABLE] = json.dumps(invitation)
-    package_home = os.path.dirname(os.path.dirname(os.path.abspath(paths.__file__)))
-    step = [_srun(settings), f"--nodes={nodes}", f"--ntasks={nodes}", *_STEP_OPTIONS]
-    agent = [sys.executable, "-c", _AGENT, package_home]
-    with tempfile.TemporaryFile() as output, program([*step, *agent], output, environment) as srun:
+    agent = [sys.executable, "-c", _AGENT, os.path.dirname(os.path.dirname(os.path.abspath(paths.__file__)))]
+    with tempfile.TemporaryFile() as output, ExitStack() as stack:
+        steps = [
+            stack.enter_context(program([_srun(settings), *place, *_STEP_OPTIONS, *agent], output, environment))
+            for place in _placements(nodes, settings)
+        ]
 
         def failure() -> str:
-            if srun.poll() is None:
-                return ""
+            codes = [step.returncode for step in steps if step.poll() is not None]
             said = " ".join(os.pread(output.fileno(), 4096, 0).decode(errors="replace").split())
-            return one_line(f"srun ended with code {srun.returncode}: {said}", 400)
+            return one_line(f"srun ended with code {codes[0]}: {said}", 400) if codes else ""
 
         yield failure
-        with suppress(subprocess.TimeoutExpired):  # left to end by itself, the step is not on record as cancelled
-            srun.wait(SECONDS_TO_DIE / 5)
+        for step in steps:
+            with suppress(subprocess.TimeoutExpired):  # left to end by itself, it is not on record as cancelled
+                step.wait(_SECONDS_TO_LEAVE)
+
+
+def _placements(nodes: list[str], settings: Settings) -> list[list[str]]:
+    """The options that give each step its nodes, and its one task there all of the job's GPUs.
+
+    A step inherits a count by node. From a count by job or by task it would get as few as one GPU on
+    a node, so then it asks for what the job has there.
+    """
+    everywhere = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
+    if not any(f"SLURM_{name}" in os.environ for name in ("GPUS", "GPUS_PER_TASK", "NTASKS_PER_GPU")):
+        return [everywhere]
+    details = Slurm(settings).run("scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"])
+    shares = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", details, re.MULTILINE)
+    counts = {
+        node: sum(map(int, re.findall(r"\bgpu[^,(]*:(\d+)\(", gres))) for names, gres in shares for node in hosts(names)
+    }
+    if len(set(counts.values())) == 1:
+        return [[*everywhere, f"--gres=gpu:{max(counts.values())}"]]
+    return [["--nodes=1", "--ntasks=1", f"--nodelist={node}", f"--gpus={counts.get(node, 0)}"] for node in nodes]
 
 
 def _srun(settings: Settings) -> str:

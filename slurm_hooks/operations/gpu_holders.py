@@ -49,8 +49,8 @@ class Holders:
 
     def of_any(self, on_bus: int) -> str:
         """Why the node's GPUs are not all ours."""
-        if self._run.job_id and share_of_job() < on_bus:
-            return "the job does not have all of the node's GPUs"
+        if (share_of_job() if self._confined else len(self._gpus)) < on_bus:
+            return "not all of the node's GPUs are ours to test"
         return next((f"{gpu.ref}: {holder}" for gpu in self._gpus if (holder := self.of(gpu))), "")
 
 

@@ -33,13 +33,15 @@ class Preflight:
         self._keeping = keeping
         self._settings = settings
         self._progress = progress
+        threshold = "min_cpu_speed_percent" if plan.device == "cpu" else "min_all_reduce_percent"
+        self._slow_percent = settings["thresholds"][threshold]
         self._names: dict[str, str] = {}  # by the fleet's key
 
     def in_allocation(self, deliver: Deliver) -> int:
         names = list(hosts(os.environ["SLURM_JOB_NODELIST"]))
         self._names = {name: name for name in names}
         fleet = Fleet(self._plan.timeout_seconds, self._progress)
-        with launch.srun_step(len(names), fleet.invitation, self._settings) as launch_failure:
+        with launch.srun_steps(names, fleet.invitation, self._settings) as launch_failure:
             fleet.gather(self._names, self._plan.start_seconds, launch_failure)
             result = self._test(fleet)
             fleet.dismiss(0)
@@ -69,13 +71,14 @@ class Preflight:
 
     def _test(self, fleet: Fleet) -> Result:
         alone = fleet.ask("burn-in", {key: {"plan": self._plan} for key in self._names})
+        within = _usual_within(alone)
+        alone.update(fleet.ask("second try", {key: {"again": True} for key in self._slow_within(alone, within)}))
         search = self._search(fleet, alone)
         shared = {
             "node_count": len(self._names),
             "norms": burn_in.norms([device for answer in alone.values() for device in answer["burn_in"]["devices"]]),
             "all_hung": len(alone) > 1 and all(map(_hung, alone.values())),
         }
-        within = _usual_within(alone)
         requests = {}
         for key, answer in alone.items():
             found = {**shared, "usual_within_gb_s": within.get(_kind(answer))}
@@ -86,12 +89,15 @@ class Preflight:
         nodes = [{**(verdicts.get(key) or self._silent(fleet, key)), "node": name} for key, name in self._names.items()]
         return {**result_of("preflight", self._plan, nodes), "rounds": search.rounds}
 
+    def _slow_within(self, alone: dict[str, Message], usual: dict[str, float]) -> Iterator[str]:
+        for key, answer in alone.items():
+            speed = answer["burn_in"].get("all_reduce", {}).get("bus_gb_s")
+            if speed and speed < usual[_kind(answer)] * self._slow_percent / 100:
+                yield key
+
     def _search(self, fleet: Fleet, alone: dict[str, Message]) -> Search:
         keys = {self._names[key]: key for key in self._names if key in alone and _fit_to_pair(alone[key])}
-        threshold = "min_cpu_speed_percent" if self._plan.device == "cpu" else "min_all_reduce_percent"
-        search = Search(
-            {name: _kind(alone[key]) for name, key in keys.items()}, self._settings["thresholds"][threshold]
-        )
+        search = Search({name: _kind(alone[key]) for name, key in keys.items()}, self._slow_percent)
         while pairs := search.next_pairs(gone={self._names[key] for key in fleet.silent}):
             title = f"round {search.rounds + 1}"
             keyed = {pair: (keys[pair[0]], keys[pair[1]]) for pair in pairs}

@@ -53,6 +53,8 @@ class _Agent:
     def answer(self, request: Message) -> Result:
         if "plan" in request:
             return self._test_alone(Plan(*request["plan"]))
+        if "again" in request:
+            return self._all_reduce_within("within-again")
         if "group" in request:
             group = Group(*request["group"])
             if ipaddress.ip_address(group.host).is_loopback:  # that node reached the coordinator on its own host
@@ -69,15 +71,16 @@ class _Agent:
         if not self._devices:
             return {"burn_in": test.burn_in, "usable": 0}
         self._announce("store", plan.timeout_seconds)
-        port = self._stack.enter_context(test.suite.store())
-        if len(self._devices) > 1:
-            group = Group("within", "127.0.0.1", port, len(self._devices), 0)
-            test.burn_in["all_reduce"] = test.suite.all_reduce("all-reduce", self._devices, group)
-        return {
-            "burn_in": test.burn_in,
-            "usable": len(self._devices),
-            "store": [self._line.socket.getsockname()[0], port],
-        }
+        self._port = self._stack.enter_context(test.suite.store())
+        return self._all_reduce_within("within")
+
+    def _all_reduce_within(self, name: str) -> Result:
+        """Answers with all that the node has measured alone, and where its partners can meet it."""
+        burn_in, count = self._test.burn_in, len(self._devices)
+        if count > 1 and not burn_in.get("all_reduce", {}).get("wrong"):  # a second try must not hide wrong values
+            group = Group(name, "127.0.0.1", self._port, count, 0)
+            burn_in["all_reduce"] = self._test.suite.all_reduce("all-reduce", self._devices, group)
+        return {"burn_in": burn_in, "usable": count, "store": [self._line.socket.getsockname()[0], self._port]}
 
     def _announce(self, stage: str, limit: float) -> None:
         self._line.send({"stage": stage, "limit": limit})

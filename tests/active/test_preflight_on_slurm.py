@@ -1,6 +1,8 @@
 """Preflight under a real Slurm, on the CPU, with one fault at a time."""
 
+import functools
 import json
+import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -28,9 +30,10 @@ def python_for(cluster, user):
 @pytest.fixture
 def submit(make_cluster, library):
     needs.module("torch")
+    cluster_of = functools.cache(lambda nodes: make_cluster(nodes=nodes))
 
     def submit(script, *options, nodes=4, fault="", user=0):
-        cluster = make_cluster(nodes=nodes)
+        cluster = cluster_of(nodes)
         variables = {
             "SLURM_HOOKS_ROOT": cluster.nodes["n1"].root,
             "LD_LIBRARY_PATH": library,
@@ -39,7 +42,7 @@ def submit(make_cluster, library):
             "FAULT": fault,
         }
         exports = "".join(f"export {name}={value}; " for name, value in variables.items())
-        return cluster, cluster.submit(f"-N{nodes}", "--gres=gpu:4", *options, script=exports + script, user=user)
+        return cluster, cluster.submit(f"-N{nodes}", *(options or ["--gres=gpu:4"]), script=exports + script, user=user)
 
     return submit
 
@@ -67,7 +70,7 @@ def our_processes(cluster):
 
 def test_a_users_job_goes_on_when_all_nodes_are_well(submit):
     script = f"{PREFLIGHT} --ledger && srun -n1 -N1 echo training"
-    cluster, job = submit(script, "--ntasks-per-node=4", user=NOBODY)
+    cluster, job = submit(script, "--gres=gpu:4", "--ntasks-per-node=4", user=NOBODY)
 
     output = output_of(cluster, job, 0)
     rows = [line.split() for line in output.splitlines() if line.split(" ")[0] in cluster.nodes]
@@ -110,6 +113,16 @@ def test_the_node_that_dies_is_named_among_an_odd_number(submit):
     cluster, job = submit(f"{PREFLIGHT} --json >result.json", nodes=3, fault="die@n2")
 
     assert failures(cluster, job) == {"n2": ["preflight.no_answer"]}
+
+
+def test_each_node_tests_all_the_gpus_that_the_job_has_there(submit):
+    stand_in = "import os; raise ImportError('sees ' + os.environ['CUDA_VISIBLE_DEVICES'] + ' only')"
+    script = f'mkdir -p spy; echo "{stand_in}" >spy/torch.py; PYTHONPATH=$PWD/spy:$PYTHONPATH {PREFLIGHT}'
+    shapes = {"--ntasks=5 --gpus-per-task=1": [4, 1], "--gpus=8": [4, 4], "--gpus-per-node=2": [2, 2]}
+
+    for shape, shares in shapes.items():
+        output = output_of(*submit(script, *shape.split(), nodes=2), exit_code=3)
+        assert [len(seen.split(",")) for seen in re.findall(r"sees (\S+) only", output)] == shares, output
 
 
 def test_scancel_leaves_nothing(submit):

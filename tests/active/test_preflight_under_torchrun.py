@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -17,11 +18,13 @@ def test_two_nodes_with_an_efa_do_not_pass_over_tcp_and_both_hear_of_it(make_mac
     needs.module("torch")
     port = free_port()
     nodes = [make_machine("g6e.12xlarge", f"n{rank}", efas=1) for rank in range(2)]
+    # n1 is slow in its first all-reduce, and must be given a second try.
+    shared = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).with_name("faults")), "FAULT": "stumble@n1"}
     launchers = [
         subprocess.Popen(
             f"{BIN}/torchrun --nnodes 2 --nproc-per-node 2 --node-rank {rank} --master-addr 127.0.0.1"
             f" --master-port {port} -m slurm_hooks preflight --device cpu --seconds 0.1 --json".split(),
-            env={**os.environ, **node.environment, "GLOO_SOCKET_IFNAME": "lo"},
+            env={**os.environ, **node.environment, **shared, "SLURMD_NODENAME": node.name},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -40,4 +43,5 @@ def test_two_nodes_with_an_efa_do_not_pass_over_tcp_and_both_hear_of_it(make_mac
     assert [node["instance_id"] for node in result["nodes"]] == [node.instance_id for node in nodes]
     assert [codes(node) for node in result["nodes"]] == [["preflight.not_over_efa"]] * 2
     assert [node["preflight"]["trials"][0]["outcome"] for node in result["nodes"]] == ["good"] * 2
+    assert (nodes[1].root / "stumbled").exists()
     assert all(launcher.returncode for launcher in launchers)

@@ -7,11 +7,13 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 
 def break_all_reduce(kind):
     distributed = sys.modules["torch"].distributed
     real = distributed.all_reduce
+    stumbling = kind == "stumble" and not Path(os.environ["SLURM_HOOKS_ROOT"], "stumbled").exists()  # slow once
 
     def all_reduce(tensor):
         # Only between nodes (of two workers each), so that nothing but the pairing can find it.
@@ -24,6 +26,9 @@ def break_all_reduce(kind):
             signal.pause()
         elif faulty and kind == "die":
             os.kill(os.getppid(), signal.SIGKILL)
+        elif stumbling and tensor.numel() > 1:
+            Path(os.environ["SLURM_HOOKS_ROOT"], "stumbled").touch()
+            time.sleep(0.5)
         return real(tensor)
 
     distributed.all_reduce = all_reduce
