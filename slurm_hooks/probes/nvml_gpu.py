@@ -164,9 +164,19 @@ class GpuReader:
             "GetRepairStatus",
             then=lambda flags: [part for part, pending in zip(("memory channel", "TPC"), flags) if pending],
         )
-        self._read("unrepairable_memory", "GetUnrepairableMemoryFlag_v1", then=bool)
+        self._compute("unrepairable_memory", self._unrepairable_memory)
         self._read("retirement_pending", "GetRetiredPagesPendingStatus", then=bool)
         self._compute("retired_pages", lambda: sum(len(self._ask("GetRetiredPages", why)) for why in (0, 1)))
+
+    def _unrepairable_memory(self) -> bool:
+        # pynvml 13.620 gives this struct a version field that nvml.h lacks. Its own call then reads
+        # the word after the flag, and always says no. This reads either layout.
+        version = 0x1000008
+        words = (ctypes.c_uint * 2)(version, 0)
+        status = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetUnrepairableMemoryFlag_v1")(self._handle, words)
+        if status:
+            raise pynvml.NVMLError(status)
+        return bool(words[1] if words[0] == version else words[0])
 
     def _sram_threshold_exceeded(self) -> bool:
         return bool(self._fill("GetSramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t").bThresholdExceeded)

@@ -117,17 +117,18 @@ def _flag(element: Element, *paths: str) -> bool:
 
 def _ecc_errors(element: Element, kind: str, before_450: str) -> int:
     counts = []
-    unread = Unread("NOT_SUPPORTED")
+    unread = None
     for counter in element.findall("ecc_errors/volatile/*"):
         if f"_{kind}" in counter.tag:
             try:
                 counts.append(_number(element, f"ecc_errors/volatile/{counter.tag}"))
-            except Unread as error:  # under MIG some locations are N/A and others count
-                unread = error
+            except Unread as error:
+                if error.cause != "NOT_SUPPORTED":  # under MIG some locations are N/A and others count
+                    unread = error
+    if unread and not any(counts):
+        raise unread
     if counts:
         return sum(counts)
-    if unread.cause != "NOT_SUPPORTED":
-        raise unread
     return _number(element, f"ecc_errors/volatile/{before_450}/total")
 
 

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from tests.support import needs
 from tests.support.machine import BIN, NO_AWS, Machine, wait_for
+from tests.support.ordinary_user import NOBODY as NOBODY
+from tests.support.ordinary_user import open_the_way
 
-NOBODY = 65534
 _SLURM_CONF = """\
 ClusterName=test
 SlurmctldHost=localhost
@@ -144,6 +145,7 @@ class Cluster:
         folder = self.folder
         # With only 127.0.0.1 on lo, Slurm's daemons die in getaddrinfo.
         init = f"""
+            {open_the_way()}
             ip link set lo up && ip address add 127.0.0.2/8 dev lo
             munged -F -f --socket={folder}/munge.sock --key-file={folder}/munge.key \\
                 --pid-file={folder}/munge.pid --seed-file={folder}/munge.seed &

@@ -225,8 +225,8 @@ class Machine:
     def periodic(self, env=None):
         return self.hook("health-check", env)
 
-    def cli(self, *arguments, env=None, **options):
-        command = [BIN / "slurm-hooks", *map(str, arguments)]
+    def cli(self, *arguments, env=None, through=(), **options):
+        command = [*through, BIN / "slurm-hooks", *map(str, arguments)]
         environment = {**self.environment, "PATH": os.defpath, **(env or {})}
         options = {"input": "", "timeout": 120, **options}
         return subprocess.run(command, env=environment, capture_output=True, text=True, **options)

@@ -1,0 +1,82 @@
+"""The rules of docs/architecture.md that a test can hold."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.machine import REPOSITORY, SCRIPTS
+
+LAYERS = [
+    "events",
+    "run",
+    "probes",
+    "checks",
+    "ledger",
+    "remedies",
+    "job",
+    "burnin",
+    "hooks",
+    "history",
+    "operations",
+    "views",
+    "cli",
+    "__main__",
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path}: a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def layer(name):
+    return LAYERS.index(name) if name in LAYERS else -1
+
+
+def test_imports_run_one_way():
+    wrong = []
+    for path in (REPOSITORY / "slurm_hooks").rglob("*.py"):
+        own = path.relative_to(REPOSITORY / "slurm_hooks").parts[0].removesuffix(".py")
+        for name in imports(path):
+            top, _, rest = name.partition(".")
+            upward = top == "slurm_hooks" and layer(rest.partition(".")[0]) > layer(own)
+            if upward or {"pynvml": "probes", "torch": "burnin"}.get(top, own) != own:
+                wrong.append((str(path), name))
+    for path in (REPOSITORY / "node_spec").glob("*.py"):
+        wrong += [(str(path), name) for name in imports(path) if name.startswith("slurm_hooks")]
+
+    assert wrong == []
+
+
+@pytest.mark.parametrize("hook", ["prolog", "epilog", "health-check"])
+def test_a_healthy_hook_imports_nothing_heavy(node, hook):
+    node.hook(hook)  # the first run after a change of config may do more
+    command = [sys.executable, "-X", "importtime", "-c", f"from slurm_hooks.hooks.entry import main; main({hook!r})"]
+    result = subprocess.run(command, env={**node.environment, **node.job_environment()}, capture_output=True, text=True)
+
+    loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "slurm_hooks.checks.runner" in loaded
+    assert not loaded & {"torch", "boto3", "click", "jsonschema", "pynvml", "tomllib", "tomli", "logging", "subprocess"}
+
+
+def test_the_job_api_imports_nothing_heavy():
+    code = "import sys; from slurm_hooks.job import *; log_event('x'); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+    assert not loaded & {"torch", "numpy", "boto3", "click", "jsonschema", "pynvml", "prometheus_client"}
+
+
+def test_the_two_scripts_are_one_and_launch_as_the_console_script_does():
+    from slurm_hooks.hooks import entry
+
+    prolog = SCRIPTS["prolog"].read_text()
+    assert prolog.replace("hook=prolog", "hook=epilog") == SCRIPTS["epilog"].read_text()
+    assert f"'{entry._LAUNCH}'" in prolog
+    assert f"{entry.REFUSE}) exit 1" in prolog
+    assert [len(list(script.parent.iterdir())) for script in SCRIPTS.values()] == [1, 1]

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from slurm_hooks.checks.catalog import finding_codes
+from slurm_hooks.config.validation import parse
+from tests.support.machine import codes
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ('mdoe = "observe"', "mdoe: unknown key; did you mean mode?"),
+        ('mode = "watch"', "mode: 'watch' is not one of ['enforce', 'observe']"),
+        ('deadline_seconds = "35"', "deadline_seconds: '35' is not of type 'number'"),
+        ("deadline_seconds = nan", "deadline_seconds: must be a finite number"),
+        ("mode = observe", "not valid TOML: Invalid value (at line 1, column 8): mode = observe"),
+        (
+            '[findings]\n"gpu.remap_faild" = "warn"',
+            'findings."gpu.remap_faild": unknown finding; did you mean gpu.remap_failed?',
+        ),
+        ("[queue.debug]\nlinger_second = 1", "queue.debug.linger_second: unknown key; did you mean linger_seconds?"),
+        (
+            '[brake]\nmode = "observe"',
+            "brake.mode: unknown key; it belongs at the top of the file, above every [table]",
+        ),
+        ("per_code = 1", "per_code: unknown key; it belongs under [brake]"),
+        ('[site_checks.a]\ncommand = "check.sh"', "site_checks.a.command: 'check.sh' must be an absolute path"),
+        ('[site_checks.Gpu]\ncommand = "/x"', "site_checks: the name 'Gpu' cannot be used here"),
+        ("#" * 300_000, "longer than 250,000 characters"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_an_error_names_the_key_and_the_cause(text, error):
+    assert parse(text, finding_codes())[1] == [error]
+
+
+def test_a_code_needs_no_quotes():
+    assert parse('[findings]\nxid.109 = "warn"', []) == ({"findings": {"xid.109": "warn"}}, [])
+
+
+def test_the_queue_beats_the_instance_type_beats_local_beats_shared(node):
+    node.write(
+        "opt/slurm/etc/slurm-hooks.toml", "deadline_seconds = 1\nlinger_seconds = 1\n[queue.gpu]\nbrake.total = 1"
+    )
+    node.configure(
+        'linger_seconds = 2\nbrake.per_code = 2\n[instance_type."p5.48xlarge"]\nbrake = {total = 3, per_code = 3}'
+    )
+
+    found = json.loads(node.cli("config", "--json").stdout)
+    shared, local = str(node.root / "opt/slurm/etc/slurm-hooks.toml"), str(node.root / "etc/slurm-hooks.toml")
+    assert found["mode"] == {"value": "enforce", "source": "default"}
+    assert found["deadline_seconds"] == {"value": 1, "source": shared}
+    assert found["linger_seconds"] == {"value": 2, "source": local}
+    assert found["brake.per_code"] == {"value": 3, "source": f'{local} [instance_type."p5.48xlarge"]'}
+    assert found["brake.total"] == {"value": 1, "source": f'{shared} [queue."gpu"]'}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_observe_mode_reports_all_and_does_nothing(node, encoding):
+    node.write("etc/slurm-hooks.toml", '# saved on Windows\r\nmode = "observe"\r\n'.encode(encoding))
+    node.set(3, remapped_rows="0 9 0 1")
+
+    assert (node.prolog(), node.slurm_calls(), node.errors()) == (0, [], [])
+    assert node.results()[0]["health-check-result"] == 1
+    assert node.actions() == [("replace", "withheld")]
+    assert "gpu.remap_failed" in node.cli("ledger", "list").stdout
+    assert "CONDEMNED" not in node.cli("ledger", "list").stdout
+
+
+def test_on_other_slurm_the_partition_is_the_queue(make_machine):
+    node = make_machine(platform="slurm")
+    node.configure('[queue.debug]\nmode = "observe"')
+    node.set(3, remapped_rows="0 9 0 1")
+
+    assert (node.prolog(PARTITION="debug"), node.periodic(), node.slurm_calls()) == (0, 0, [])
+    assert node.prolog(PARTITION="gpu") == 1
+
+
+def test_a_broken_config_only_observes_and_tells_the_operator_once(node):
+    notify = node.program("notify", f"cat >>{node.root}/notices")
+    node.configure(f'notify_command = "{notify}"')
+    node.periodic()
+    node.configure('mode = "enforce"\nnotify_command = oops\n')
+    node.set(3, remapped_rows="0 9 0 1")
+
+    assert (node.prolog(), node.prolog(), node.slurm_calls()) == (0, 0, [])
+    assert "etc/slurm-hooks.toml: not valid TOML" in node.errors()[0]
+    assert "line 2" in node.errors()[0]
+    notices = [json.loads(line)["kind"] for line in (node.root / "notices").read_text().splitlines()]
+    assert sorted(notices) == ["action", "config"]
+    assert node.cli("config").returncode == 2
+
+
+def test_any_finding_and_threshold_can_be_set(node):
+    node.configure(
+        """
+        thresholds.temperature_headroom = 60
+        [findings]
+        "xid.109" = "warn"
+        "gpu.persistence_off" = "fail"
+        "gpu.remap_pending" = { remedy = "replace" }
+        "gpu.power_limit" = "ignore"
+        """
+    )
+    node.xid(109)
+    node.set(0, persistence=0, remapped_rows="0 1 1 0", power_limit=1000)
+
+    report = node.check()
+    failures = {finding["code"]: finding["remedy"] for finding in report["findings"] if finding["status"] == "fail"}
+    assert failures == {"gpu.remap_pending": "replace", "gpu.persistence_off": "reboot"}
+    assert set(codes(report, "warn")) == {"xid.109", "gpu.temperature"}
