@@ -83,7 +83,7 @@ def parse_node(output: str) -> NodeState:
     state = re.search(r"(?:^|\s)State=(\S+)", output)
     if not state:
         raise OSError(f"scontrol gave no node state: {one_line(output, 200)}")
-    reason = re.search(r"(?:^|\s)Reason=(.*)", output)
+    reason = re.search(r"^\s*Reason=(.*)", output, re.MULTILINE)
     return NodeState(
         frozenset(re.findall(r"[A-Z_]+", state[1].upper())),
         re.sub(r" \[[^\[\]]*@[^\[\]]*\]\s*$", "", reason[1]) if reason else "",

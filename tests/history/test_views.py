@@ -1,0 +1,167 @@
+import gzip
+import json
+import re
+import subprocess
+import threading
+import time
+import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from slurm_hooks.history import event as event_module
+from tests.support.machine import BIN, EVENTS, FIXTURES, wait_for
+
+STOCK_FAILURE = (FIXTURES / "aws/event_result_failure.jsonl").read_text()
+
+
+@pytest.fixture
+def node(node):
+    """A node on which job 1 ran, and job 2 was refused."""
+    node.prolog(job=1)
+    node.epilog(job=1)
+    node.set(3, remapped_rows="0 9 0 1")
+    node.prolog(job=2)
+    return node
+
+
+def listed(node, *arguments, **options):
+    result = node.cli("events", "--json", *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_filters_over_rotated_gzipped_and_stock_files(node):
+    ours = node.events()
+    node.write(EVENTS + ".2.gz", gzip.compress(STOCK_FAILURE.encode() + b'{"torn\n\xff\n[]\n'))
+    daemon = {
+        "datetime": "2026-01-16T00:00:00Z",
+        "event-type": "static-node-replaced",
+        "detail": {"node": {"name": "q-st-a-2"}},
+    }
+    node.write("var/log/parallelcluster/clustermgtd.events", json.dumps(daemon).encode("utf-16"))
+
+    assert listed(node) == [json.loads(STOCK_FAILURE), daemon, *ours]
+    assert listed(node, "--verdict", "fail", "--until", "2026-02-01") == [json.loads(STOCK_FAILURE)]
+    assert listed(node, "--node", "q-st-a-[1-3]") == [daemon]
+    assert listed(node, "--job", "2", "--type", "action", "--since", "1h") == [ours[-1]]
+    assert [event["event-type"] for event in listed(node, "--ledger")] == [
+        "compute-node-health-check",
+        "compute-node-action",
+    ]
+    table = node.cli("events")
+    assert "Passed over 3 damaged lines" in table.stderr
+    assert re.search(r"gpu-st-p5-3 +2 +health-check +fail +prolog Gpu: gpu.remap_failed", table.stdout)
+    assert node.cli("events", "--since", "yesterday").returncode == 2
+
+
+def test_the_quick_reading_of_a_line_agrees_with_json_and_sees_any_cut(node):
+    for line in (node.root / EVENTS).read_bytes().splitlines():
+        assert event_module.parse(line)[:5] == event_module._as_a_whole(line)[:5]
+        assert not any(event_module.parse(line[:end]) for end in range(len(line)))
+
+
+def test_follow_goes_on_through_a_rotation(node):
+    with open(node.root / "followed", "w") as output:
+        follower = subprocess.Popen(
+            [BIN / "slurm-hooks", "events", "-f", "--type", "job-end"], env=node.environment, stdout=output
+        )
+    try:
+        wait_for(lambda: "Job 1 ended" in (node.root / "followed").read_text())
+        node.epilog(job=2)
+        (node.root / EVENTS).rename(node.root / f"{EVENTS}.1")
+        node.epilog(job=3)
+        wait_for(lambda: "Job 3 ended" in (node.root / "followed").read_text())
+    finally:
+        follower.kill()
+        follower.wait()
+    assert re.findall(r"Job (\d)", (node.root / "followed").read_text()) == ["1", "2", "3"]
+
+
+@pytest.mark.slow
+def test_a_log_group_is_paged_through_throttling(node, moto, monkeypatch):
+    import boto3
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
+    logs, group = boto3.client("logs"), f"/aws/parallelcluster/{node.instance_id}"
+    logs.create_log_group(logGroupName=group)
+    logs.create_log_stream(logGroupName=group, logStreamName="s")
+    messages = ["another log's line", *(node.root / EVENTS).read_text().splitlines()]
+    logs.put_log_events(
+        logGroupName=group,
+        logStreamName="s",
+        logEvents=[{"timestamp": int(time.time() * 1000), "message": m} for m in messages],
+    )
+    requests = []
+
+    class SmallPagesAndOneRefusal(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append({**json.loads(self.rfile.read(int(self.headers["Content-Length"]))), "limit": 4})
+            status, body = 400, b'{"__type": "ThrottlingException"}'
+            if len(requests) != 2:
+                headers = {key: value for key, value in self.headers.items() if key not in ("Content-Length", "Host")}
+                status, body = (
+                    200,
+                    urllib.request.urlopen(
+                        urllib.request.Request(moto, json.dumps(requests[-1]).encode(), headers)
+                    ).read(),
+                )
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), SmallPagesAndOneRefusal) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        events = listed(node, "--log-group", group, env={"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}"})
+        proxy.shutdown()
+    assert (events, len(requests)) == (node.events(), 3)
+
+
+def test_the_report_counts_an_incident_once_and_keeps_text_as_text(node):
+    node.new_instance()
+    node.configure('mode = "observe"')
+    node.prolog(job=3)
+    passing = (FIXTURES / "aws/event_result_pass.jsonl").read_text()
+    node.write(EVENTS + ".1", passing.replace("gpu-st-p5-3", r"<script>\u001b[2J\"</script>"))
+
+    assert "3 incidents" in node.cli("report", "-o", node.root / "fleet.html").stdout
+    page = (node.root / "fleet.html").read_text()
+    sections = dict(re.findall(r"<h2>(.*?)</h2>(.*?)</section>", page))
+    assert f"<td>{node.uuid(3)}</td><td>3</td><td>2</td>" in sections["Repeat-offender GPUs"]
+    assert "&lt;script&gt;" in sections["Nodes whose checks have gone silent"]
+    assert "It would have requeued 1 job." in sections["What observe mode would have done"]
+    assert not re.search("<script|\x1b|src=|href=", page)
+    assert "\x1b" not in node.cli("events").stdout
+
+
+@pytest.mark.parametrize(
+    ("job", "accounting", "ending"),
+    [
+        (
+            1,
+            "1|FAILED|1:0|n1|x\n1.batch|OUT_OF_MEMORY|0:125|n1|x",
+            "Hardware was not to blame for its end: the job ran out of host memory.",
+        ),
+        (1, "1|TIMEOUT|0:0|n1|x", "Hardware was not to blame for its end: the job reached its time limit."),
+        (1, "1|FAILED|3:0|n1|x", "No node recorded a fault at its end, so nothing points at hardware."),
+        (
+            2,
+            "2|REQUEUED|0:0|n1|x\n2|PREEMPTED|0:0|n2|x",
+            "earlier attempt. Hardware was not to blame for its end: the job was preempted.",
+        ),
+        (2, "", "Hardware was to blame."),
+    ],
+)
+def test_why(node, job, accounting, ending):
+    node.program("opt/slurm/bin/sacct", f"echo '{accounting}'")
+    node.set_slurm(refuses=["show"])
+
+    assert node.cli("why", job).stdout.strip().endswith(ending)
+
+
+def test_why_does_not_clear_the_hardware_when_it_cannot_see_the_ledger(make_machine):
+    login = make_machine("c7i.large", platform="slurm")
+    login.program("opt/slurm/bin/sacct", "echo '1|FAILED|3:0|n1|x'")
+
+    assert "cannot be told: no shared ledger" in login.cli("why", 1).stdout
+    assert login.cli("why", "1; id").returncode == 2

@@ -1,0 +1,228 @@
+"""Through the real scripts: the hook ends, a healthy node is kept, a faulty one is not, no line is torn."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+from tests.support.machine import EVENTS, SCRIPTS, STATE, TELEMETRY, TEXT_LOG, codes, wait_for
+from tests.support.schemas import validate_events
+
+WORN = {"remapped_rows": "0 9 0 1"}
+
+
+def still_tells_good_from_bad(node, prolog=None):
+    prolog = prolog or node.prolog
+    assert (prolog(), node.slurm_calls()) == (0, [])
+    node.set(3, **WORN)
+    assert prolog() == 1
+    assert node.slurm_node() == (
+        "IDLE+DRAIN",
+        "slurm-hooks: gpu.remap_failed GPU3 replace: a bad memory row could not be remapped",
+    )
+
+
+@pytest.mark.parametrize("disk", ["full", "read-only"])
+def test_a_disk_that_takes_no_writes(node, disk):
+    needs.root("to mount a small disk")
+    var = node.root / "var"
+    var.mkdir()
+    # The last page of the events file has room for part of a line.
+    fill = f"mkdir -p {var}/log/parallelcluster && printf '%3999s\\n' {{}} >{node.root / EVENTS}; cat /dev/zero >{var}/fill"
+    spoil = fill if disk == "full" else f"mount -o remount,ro {var}"
+    script = f"mount -t tmpfs -o size=64k none {var} && {spoil}; {SCRIPTS['prolog']}; code=$?; tail -c 3 {node.root / EVENTS}; exit $code"
+
+    def prolog():
+        environment = {**node.environment, **node.job_environment(), "PATH": needs.SEARCH_PATH}
+        result = subprocess.run(
+            ["unshare", "--mount", "sh", "-c", script], env=environment, capture_output=True, timeout=60
+        )
+        assert result.stdout == (b"{}\n" if disk == "full" else b"")
+        return result.returncode
+
+    still_tells_good_from_bad(node, prolog)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: data.replace(b"xid.63", b"xid.79").replace(b'"data": {', b'"data": {"at": [], '),
+    ],
+    ids=["cut", "altered"],
+)
+def test_corrupt_state(node, damage):
+    node.xid(63)
+    node.prolog(job=1)
+    for path in (node.root / STATE).rglob("*.json"):
+        path.write_bytes(damage(path.read_bytes()))
+
+    still_tells_good_from_bad(node)
+    assert node.errors() == []
+
+
+def test_kill_9_at_any_moment(node):
+    started = time.monotonic()
+    node.prolog()
+    whole = time.monotonic() - started
+    for step in range(1, 21):
+        node.xid(63)
+        hook = node.start("prolog" if step % 2 else "epilog", job=step)
+        time.sleep(whole * step / 30)
+        os.killpg(hook.pid, signal.SIGKILL)
+        hook.communicate()
+
+    still_tells_good_from_bad(node)
+    validate_events(node.events())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("faulty", [False, True])
+def test_64_hooks_at_once(node, faulty):
+    node.configure(
+        "slurm_timeout_seconds = 20\nledger.timeout_seconds = 20\ndeadline_seconds = 120"
+    )  # for a small machine
+    node.periodic()
+    node.set(3, **(WORN if faulty else {}))
+    hooks = [node.start("prolog", job=job) for job in range(1, 65)]
+
+    assert [hook.wait() for hook in hooks] == [int(faulty)] * 64
+    assert [result["verdict"] for result in node.results()[1:]] == ["fail" if faulty else "pass"] * 64
+    assert node.slurm_node()[0] == ("IDLE+DRAIN" if faulty else "IDLE")
+    validate_events(node.events())
+
+
+def test_a_stuck_gpu_hides_no_other_and_fails_only_when_it_stays_stuck(node):
+    node.configure("deadline_seconds = 4")
+    node.set(3, temperature="hang")
+    node.set(5, power_limit=1000)
+    node.xid(63)
+    assert (node.prolog(), node.slurm_calls()) == (0, [])
+    assert (node.results()[0]["verdict"], set(codes(node.results()[0], "warn"))) == (
+        "unknown",
+        {"xid.63", "gpu.power_limit"},
+    )
+
+    calls = node.write("nvml.calls", "")
+    assert node.prolog() == 0
+    node.configure("thresholds.stuck_probe_seconds = 3")
+    assert node.prolog() == 1
+    assert node.slurm_node()[1].startswith("slurm-hooks: gpu.driver_hung GPU3 reboot:")
+    assert calls.read_text() == ""
+
+    node.heal()
+    node.write("nvml.release", "")
+    wait_for(lambda: not list((node.root / "run/slurm-hooks/probes").iterdir()))
+    assert node.check()["verdict"] == "pass"
+
+
+def test_a_hung_shared_folder(node, library, tmp_path):
+    source = Path(__file__).parents[1] / "support/hung_folder.c"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wall", "-Werror", source, "-o", tmp_path / "hung.so", "-ldl"], check=True
+    )
+    node.write(
+        "opt/slurm/etc/slurm-hooks.toml",
+        'linger_seconds = 0\nledger.timeout_seconds = 1\n[findings]\n"xid.63" = "ignore"',
+    )
+    node.periodic()
+    node.xid(63)
+    node.environment.update(LD_PRELOAD=str(tmp_path / "hung.so"), HUNG_FOLDER=f"{node.root}/opt/slurm/etc")
+    assert (node.prolog(), node.results()[-1]["verdict"]) == (0, "pass")
+    assert "its last content serves" in node.errors()[0]
+
+    node.environment["HUNG_FOLDER"] = f"{node.root}/opt/parallelcluster"
+    assert (node.prolog(), node.results()[-1]["verdict"]) == (0, "pass")  # the ledger is read once per boot
+    node.set(3, **WORN)
+    assert (node.prolog(), node.actions()) == (1, [("hold", "taken")])
+
+
+def test_a_clock_that_jumps(node):
+    faketime = subprocess.check_output([needs.program("faketime"), "now", "printenv", "LD_PRELOAD"], text=True).strip()
+
+    def at(offset):
+        return {"LD_PRELOAD": faketime, "FAKETIME": offset, "DONT_FAKE_MONOTONIC": "1"}
+
+    assert (node.hook("prolog", at("+10y")), node.hook("epilog", at("-10y"))) == (0, 0)
+    assert 0 < node.details("job-end")[0]["duration-seconds"] < 600
+    assert node.events()[-1]["datetime"] < node.events()[0]["datetime"]
+
+    node.xid(79)
+    node.hook("prolog", at("+1y"))
+    node.reboot()
+    node.set_slurm()
+    node.xid(79)
+    node.hook("prolog", at("-1y"))
+    assert node.actions() == [("reboot", "taken"), ("replace", "taken")]
+
+
+def test_an_empty_environment_and_no_standard_streams(node):
+    command = ["/bin/sh", "-c", f"exec {SCRIPTS['prolog']} <&- >&- 2>&-"]
+
+    still_tells_good_from_bad(node, lambda: subprocess.run(command, env=node.environment, timeout=60).returncode)
+
+
+def test_a_hostile_comment_stays_text(node):
+    node.write(TELEMETRY, "")
+    comment = 'x\n{"a": 1}\nrecipe="a\'$(id)\n\udcff" container=CloudWatchMetrics'
+
+    still_tells_good_from_bad(node, lambda: node.prolog(COMMENT=comment))
+    assert [(start["recipe"], start["container"]) for start in node.details("job-start")] == [
+        ("a'$(id)\n\ufffd", "CloudWatchMetrics")
+    ]
+    assert "CloudWatchMetrics" not in (node.root / EVENTS).read_text()
+    assert len((node.root / TELEMETRY).read_text().splitlines()) == 1
+
+
+@pytest.mark.parametrize("planted", ["symlink", "fifo"])
+def test_links_and_fifos_at_every_path_that_we_write(node, planted):
+    (node.root / "var/metrics").mkdir(parents=True)
+    node.configure('textfile_dir = "/var/metrics"')
+    node.write(TELEMETRY, "")
+    node.set(3, **WORN)
+    node.prolog()
+    node.heal()
+    node.prolog(COMMENT="recipe=a")
+    node.set_slurm()
+    (node.root / "scontrol.calls").unlink()
+    victim = node.write("victim", "untouched")
+    written = [
+        path for top in ("var", "run", "opt/parallelcluster") for path in (node.root / top).rglob("*") if path.is_file()
+    ]
+    assert {node.root / EVENTS, node.root / TEXT_LOG, node.root / "run/slurm-hooks/spool/4242.jsonl"} < set(written)
+    for path in written:
+        path.unlink()
+        path.symlink_to(victim) if planted == "symlink" else os.mkfifo(path)
+
+    assert node.epilog() == 0
+    assert node.hook("prolog", {"SLURM_HOOKS_PYTHON": "/no/python"}) == 0
+    assert node.prolog(COMMENT="recipe=a") == 0
+    node.set(3, **WORN)
+    assert (node.prolog(), node.slurm_node()[0]) in [(1, "IDLE+DRAIN"), (1, "IDLE+FAIL")]
+    assert victim.read_text() == "untouched"
+
+
+@pytest.mark.slow
+def test_a_thousand_jobs_leave_no_growing_state(make_machine):
+    """In one process, to spare two thousand starts of Python. One job in ten gets no epilog."""
+    node = make_machine("c7i.large")
+    code = """if True:
+        import os, sys
+        from slurm_hooks.hooks.entry import Run, finding_codes, run_hook
+        for job in range(int(sys.argv[1]), int(sys.argv[2])):
+            os.environ["SLURM_JOB_ID"] = str(job)
+            for hook in ("prolog", "epilog")[: 2 if job % 10 else 1]:
+                run_hook(Run(hook, True, finding_codes))"""
+
+    subprocess.run(
+        [sys.executable, "-c", code, "1", "1001"], env={**node.environment, **node.job_environment()}, check=True
+    )
+    left = [path for top in (STATE, "run") for path in (node.root / top).rglob("*") if path.is_file()]
+    assert (len(node.details("job-end")), node.errors()) == (900, [])
+    assert len(left) < 2 * 64 + 16
+    assert sum(path.stat().st_size for path in left) < 40_000

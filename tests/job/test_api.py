@@ -1,0 +1,264 @@
+import json
+import logging
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+
+from slurm_hooks import job
+from slurm_hooks.job import Monitor, Telemetry, log_event
+from tests.support import needs
+from tests.support.machine import FIXTURES, wait_for
+from tests.support.servers import free_port, serving
+
+MIB = 2**20
+
+
+@pytest.fixture
+def records():
+    seen = []
+    job.add_sink(seen.append)
+    yield seen
+    job.remove_sink(seen.append)
+
+
+def in_a_job(node, code, **environment):
+    """Run some code with the API imported, and return the records that it made."""
+    head = "import json, os, time\nfrom slurm_hooks.job import *\nadd_sink(lambda record: print(json.dumps(record)))\n"
+    output = subprocess.check_output(
+        [sys.executable, "-c", head + code], env={**node.environment, **environment}, text=True
+    )
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_fields_go_to_typed_columns_and_to_logging_with_no_spool(records, caplog):
+    class Broken:
+        def __str__(self):
+            raise RuntimeError
+
+    caplog.set_level(logging.INFO, "slurm_hooks.job")
+    log_event("e", name="n", a=1, b=True, c=0.5, d=float("nan"), e=None, f=[1, "x"], g={"z", "y"}, h=2**70, i=Broken())
+
+    [record] = records
+    assert (record["name"], record["int"], record["double"]) == ("e", {"a": 1, "b": 1}, {"c": 0.5})
+    assert record["string"] == {"name": "n", "d": "nan", "h": str(2**70), "i": "<unreadable: RuntimeError>"}
+    assert (record["string-list"], record["tag-set"]) == ({"f": ["1", "x"]}, {"g": ["y", "z"]})
+    assert json.loads(caplog.messages[0]) == record
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (
+            {"SLURM_JOB_ID": "7", "SLURM_PROCID": "1", "RANK": "9", "WORLD_SIZE": "many"},
+            {"job-id": "7", "attempt": 0, "rank": 9},
+        ),
+        (
+            {"AWS_BATCH_JOB_ID": "ab-12#3", "AWS_BATCH_JOB_ATTEMPT": "2", "LOCAL_RANK": "-1"},
+            {"job-id": "ab-12", "attempt": 2},
+        ),
+    ],
+)
+def test_the_runs_context(node, variables, expected):
+    [record] = in_a_job(node, "log_event('e')", **variables)
+
+    assert record["context"] == {**expected, "host": socket.gethostname()}
+
+
+def test_a_full_spool_drops_samples_counts_them_and_keeps_phases(node):
+    node.prolog()
+    code = "from slurm_hooks.job import *\nfor _ in range(5000): log_event('e', text='x' * 2000)\nwith Monitor().phase('p'): pass"
+    subprocess.run([sys.executable, "-c", code], env={**node.environment, "SLURM_JOB_ID": "4242"}, check=True)
+
+    *samples, phase, count = map(json.loads, (node.root / "run/slurm-hooks/spool/4242.jsonl").read_text().splitlines())
+    assert (phase["name"], len(samples) + count["count"]) == ("p", 5000)
+
+
+def test_a_sink_that_raises_harms_neither_the_job_nor_other_sinks(records):
+    job.add_sink(int)
+    log_event("e")
+    job.remove_sink(int)
+
+    assert len(records) == 1
+
+
+def test_phases_nest_repeat_and_pass_on_the_jobs_own_errors(records):
+    monitor = Monitor()
+    with pytest.raises(KeyError), monitor.phase("outer"):
+        for _ in range(2):
+            with monitor.phase("inner") as inner:
+                inner.declare(sent_bytes=MIB)
+        raise KeyError
+
+    told = [(r["name"], r["parent"], r["failed"], r["declared-sent-bytes"]) for r in records]
+    assert told == [("inner", "outer", False, MIB)] * 2 + [("outer", None, True, 2 * MIB)]
+    assert re.search(r"inner +2 .* 2\.00 MiB", monitor.summary())
+
+
+def test_a_phase_sees_passing_peaks_and_both_kinds_of_traffic(make_machine):
+    node = make_machine(efas=1)
+    code = f"""
+def set_file(path, text): open({str(node.root)!r} + path, "w").write(text)
+def sent(count):
+    set_file("/proc/net/dev", "header\\n lo: {{0}}\\n eth0: {{0}}\\n".format("0 " * 8 + str(count)))
+    set_file("/sys/class/infiniband/rdmap0s0/ports/1/hw_counters/tx_bytes", str(count * 10))
+set_file("/nvml.conf", open({str(node.root / "nvml.conf")!r}).read() + f"2.processes={{os.getpid()}}\\n")
+sent(100)
+with Monitor().phase("p") as phase:
+    held = b"x" * 200 * 2**20
+    while (phase.figures["peak-host-bytes"] or 0) < len(held) or not phase.figures["peak-gpu-bytes"]: time.sleep(0.05)
+    del held
+    sent(400)
+"""
+    node.write("proc/net/dev", "")
+    [record] = in_a_job(node, "import signal; signal.alarm(60)" + code)
+
+    assert 200 * MIB < record["peak-host-bytes"] < 300 * MIB
+    assert (record["peak-gpu-bytes"], record["network-sent-bytes"], record["efa-sent-bytes"]) == (2**30, 300, 3000)
+
+
+def test_fedgraphs_methods_gauges_and_lines(capsys):
+    from prometheus_client import REGISTRY
+
+    Monitor()
+    monitor = Monitor(use_cluster=False)
+    monitor.train_time_end()  # never started
+    for stage in ("init", "pretrain", "train"):
+        getattr(monitor, f"{stage}_time_start")()
+        getattr(monitor, f"{stage}_time_end")()
+    monitor.add_pretrain_comm_cost(upload_mb=1, download_mb=2.5)
+    for _ in range(2):
+        monitor.add_train_comm_cost(10, 0.125)
+    monitor.print_comm_cost()
+
+    lines = capsys.readouterr().out.splitlines()
+    assert [re.sub(r"\d+\.\d+ ms", "X ms", line) for line in lines[:5]] == [
+        "//Log init_time: X ms //end",
+        "//pretrain_time: X ms//end",
+        "//train_time: X ms//end",
+        "//Log Theoretical Pretrain Comm Cost: 3.50 MB //end",
+        "//Log Theoretical Train Comm Cost: 20.25 MB //end",
+    ]
+    assert REGISTRY.get_sample_value("train_theoretical_comm_MB") == 20.25
+    assert REGISTRY.get_sample_value("train_time_cost") == pytest.approx(float(lines[2].split()[1]), abs=0.001)
+    assert REGISTRY.get_sample_value("pretrain_memory_usage") > MIB
+
+
+@pytest.mark.slow
+def test_each_nodes_figures_from_a_real_prometheus(tmp_path):
+    from prometheus_client import CollectorRegistry, Gauge, start_http_server
+
+    registry = CollectorRegistry()
+    names = (
+        "ray_node_network_sent",
+        "ray_node_mem_used",
+        "node_network_transmit_bytes_total",
+        "node_memory_MemTotal_bytes",
+    )
+    gauges = [Gauge(name, name, ["ip"], registry=registry) for name in names]
+    available = Gauge("node_memory_MemAvailable_bytes", "free", ["ip"], registry=registry)
+    exporter, _ = start_http_server(0, "127.0.0.1", registry)
+    scrape = {"job_name": "a", "static_configs": [{"targets": [f"127.0.0.1:{exporter.server_port}"]}]}
+    (tmp_path / "config").write_text(json.dumps({"global": {"scrape_interval": "200ms"}, "scrape_configs": [scrape]}))
+    port = free_port()
+    flags = [
+        f"--config.file={tmp_path}/config",
+        f"--storage.tsdb.path={tmp_path}/data",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ]
+
+    def show(sent, memory):
+        for node in (2, 3, 4):
+            available.labels(f"127.0.0.{node}").set(0)
+            for gauge, value in zip(gauges, (sent, memory, sent, memory)):
+                gauge.labels(f"127.0.0.{node}").set(value * node * MIB)
+
+        def scraped():
+            try:
+                return (
+                    f'"{memory * 4 * MIB}"'
+                    in urllib.request.urlopen(f"{url}/api/v1/query?query={names[3]}").read().decode()
+                )
+            except OSError:
+                return False
+
+        wait_for(scraped)
+        time.sleep(1.1)  # a peak is looked for once a second
+
+    with serving([needs.program("prometheus"), *flags], port) as url:
+        options = {"nodes": ["127.0.0.2", "127.0.0.3", "127.0.0.9"], "timeout_seconds": 30}
+        default = Monitor(True, url, **options)
+        ray = Monitor(True, url, network_query=names[0], memory_query=names[1], **options)
+        broken = Monitor(True, url, network_query="not ( a query", **options)
+        show(100, 1)
+        with default.phase("p"), ray.phase("p"), broken.phase("p"):
+            show(105, 50)
+            show(110, 2)
+        expected = {f"127.0.0.{n}": {"sent-bytes": 10 * n * MIB, "peak-bytes": 50 * n * MIB} for n in (2, 3)}
+        expected["127.0.0.9"] = {"sent-bytes": None, "peak-bytes": None}
+        assert default.node_usage("p") == ray.node_usage("p") == expected
+        assert re.search(r"total +50.00 MiB +250.00 MiB", ray.summary())
+        assert broken.node_usage("p")["127.0.0.2"] == {"sent-bytes": None, "peak-bytes": 100 * MIB}
+    exporter.shutdown()
+
+
+def test_a_prometheus_that_never_answers_costs_only_its_figures():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monitor = Monitor(True, f"http://127.0.0.1:{silent.getsockname()[1]}", nodes=["127.0.0.2"], timeout_seconds=0.2)
+        with monitor.phase("p"):
+            pass
+
+        assert re.search(r"(?m)^p +127.0.0.2 +- +-$", monitor.summary())
+
+
+def test_telemetry_writes_the_launchers_line_and_nothing_without_the_file(tmp_path, monkeypatch):
+    line = (FIXTURES / "aws/telemetry.jsonl").read_text()
+    expected, asked = json.loads(line), []
+    monkeypatch.setattr(sys, "argv", ["main.py", "recipes=old", f"recipes={expected['recipe']}"])
+    monkeypatch.setattr(time, "time", lambda: 1768478400.1234)
+    monkeypatch.setattr(Telemetry, "get_account_id", lambda self: asked.append(1) or "111122223333")
+    arguments = ("bcm", "p5.48xlarge", 2, "4242", expected["container"])
+
+    Telemetry(log_path=tmp_path / "log").start(*arguments)
+    assert (list(tmp_path.iterdir()), asked) == ([], [])
+    (tmp_path / "log").touch()
+    Telemetry(log_path=tmp_path / "log").start(*arguments)
+    assert (tmp_path / "log").read_text() == line
+
+
+@pytest.mark.slow
+def test_the_account_comes_from_sts_or_is_empty(moto, monkeypatch):
+    assert job.get_account_id() == ""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
+    assert job.get_account_id() == "123456789012"
+
+
+@pytest.mark.slow
+def test_scalars_and_a_real_torch_compile(node, tmp_path):
+    needs.module("torch")
+    node.prolog()
+    code = """
+import numpy, torch
+assert subscribe_to_torch_compile() and subscribe_to_torch_compile()
+log_event("e", a=numpy.int8(3), b=numpy.float32(0.5), c=torch.tensor(1.5), d=torch.tensor([7]), e=torch.arange(2))
+def doubled(x): return x * 2
+torch.compile(doubled, backend="aot_eager")(torch.ones(3))
+"""
+    in_a_job(node, code, SLURM_JOB_ID="4242", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    node.epilog()
+
+    scalars, compilation = node.details("job-sample")
+    assert (scalars["int"], scalars["double"], scalars["string-list"]) == (
+        {"a": 3, "d": 7},
+        {"b": 0.5, "c": 1.5},
+        {"e": ["0", "1"]},
+    )
+    assert (compilation["name"], compilation["string"]["co_name"], compilation["int"]["graph_op_count"]) == (
+        "torch.compile",
+        "doubled",
+        1,
+    )
