@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from slurm_hooks import hostlist
 from slurm_hooks.snapshot import Gpu
 
 
@@ -38,6 +39,9 @@ class Job:
     @property
     def failed(self) -> bool:
         return bool(self.exit_code or self.signal)
+
+    def is_first_node(self, name: str) -> bool:
+        return next(hostlist.hosts(self.nodelist), name) == name
 
     def gpus_among(self, gpus: list[Gpu], numbering: str) -> list[Gpu]:
         """The job's GPUs, whether Slurm named them by number, by UUID or by MIG id."""

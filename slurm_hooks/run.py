@@ -76,7 +76,7 @@ class Run:
             return node
         # Elsewhere only a job's environment names the queue and the cluster, and the periodic check
         # has no job. It goes by the last one.
-        with memory.edit("last_job") as last:
+        with Store(node.instance_id, self.writable, self.problems).edit("last_job") as last:
             last.update(queue=node.queue or last.get("queue", ""), cluster=node.cluster or last.get("cluster", ""))
         if (node.queue, node.cluster) != (last["queue"], last["cluster"]):
             node.spec["cluster_name"] = node.cluster = last["cluster"]

@@ -86,8 +86,10 @@ def driver(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
     elif error in (*_NO_DRIVER, *_DEAD, "RESET_REQUIRED", "UNKNOWN"):
         finding = DRIVER_UNUSABLE.found(f"this node should have GPUs, but NVML gives {error}", error=error)
         yield finding._replace(software=error in _NO_DRIVER)
+    elif error:  # whatever it is, NVML as a whole should have worked
+        raise Unread(error if error != "NOT_SUPPORTED" else "NVML gives NOT_SUPPORTED")
     else:
-        _ = snapshot.gpus  # skip or unknown, with the cause, if NVML was not read
+        _ = snapshot.gpus  # a log alone cannot show this
 
 
 @node_check(MISSING)

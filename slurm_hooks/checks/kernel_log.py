@@ -88,8 +88,8 @@ def kernel_log(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
             yield finding._replace(message=finding.message + times, evidence=evidence)
     if kernel.get("lost"):
         yield RECORDS_LOST.found(f"{counted(kernel['lost'], 'kernel record')} overwritten unread", count=kernel["lost"])
-    if not kernel.get("complete", True):
-        raise Unread("the kernel log could not be read to its end in time")
+    if kernel.get("unread"):
+        raise Unread(kernel["unread"])
 
 
 def _judge(entry: Entry, entries: list[Entry], codes: set[tuple[str, str]], context: Context) -> Finding | None:

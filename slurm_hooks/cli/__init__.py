@@ -2,22 +2,59 @@
 
 from __future__ import annotations
 
+import importlib
+import os
+from typing import Any
+
 import click
 
 from slurm_hooks import __version__
-from slurm_hooks.cli import active, admin, demo, fleet, job, ledger, node, reference
-from slurm_hooks.cli.common import CommandGroup
+from slurm_hooks.cli.refusal import Refusal
+from slurm_hooks.text import describe
+
+# By section of --help, the module of each command. Only the one that is run is imported.
+_SECTIONS = {
+    "Judge a node": {"check": "node", "diagnose": "node", "burn-in": "active", "preflight": "active", "demo": "demo"},
+    "Set up": {"install": "admin", "uninstall": "admin", "doctor": "admin", "config": "reference"},
+    "Look up": {"list-checks": "reference", "explain": "reference"},
+    "Look back": {"why": "fleet", "events": "fleet", "report": "fleet", "ledger": "ledger"},
+    "Step in": {"brake": "ledger", "clear": "node", "prolog": "node", "epilog": "node", "health-check": "node"},
+    "From a job": {"emit": "job"},
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 
 
-@click.group(cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+def _command(name: str) -> click.Command:
+    commands: list[click.Command] = importlib.import_module(f"{__name__}.{_MODULES[name]}").COMMANDS
+    return next(command for command in commands if command.name == name)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return _command(cmd_name) if cmd_name in _MODULES else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:<12}", _command(name).get_short_help_str(80)) for name in names])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            hint = " (try sudo)" if isinstance(error, PermissionError) and os.geteuid() else ""
+            raise Refusal(describe(error) + hint) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="slurm-hooks")
 def main() -> None:
     """GPU health checks for Slurm's prolog, epilog and HealthCheckProgram.
 
     Start with `slurm-hooks demo`, which needs no GPU, or `sudo slurm-hooks check` on a GPU node.
     """
-
-
-for module in (active, admin, demo, fleet, job, ledger, node, reference):
-    for command in module.COMMANDS:
-        main.add_command(command)

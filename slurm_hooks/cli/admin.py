@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 import click
 
+from node_spec.node import PARALLELCLUSTER
+from slurm_hooks import paths
 from slurm_hooks.checks.catalog import finding_codes
 from slurm_hooks.cli.common import json_option, looking_only, note, print_json, require_root
 from slurm_hooks.model import FAIL, PASS
@@ -54,6 +56,8 @@ def install(mode: str | None, recipe_metrics: bool, hooks_dir: str, dry_run: boo
     if not dry_run:
         in_force = Run("install", False, finding_codes).settings["mode"]
         click.echo(f"The mode is {in_force}.")
+        if mode == "observe" and run.node.platform == PARALLELCLUSTER:
+            note(f"That is for this node, but all nodes run the scripts. For all, set it in {paths.SHARED_CONFIG}.")
         if mode not in (None, in_force):
             note(f"--mode {mode} is overridden on this node; `slurm-hooks config` shows by what.")
     click.echo("\n" + installer.slurm_settings(run.node.platform, hooks_dir))

@@ -11,35 +11,16 @@ import click
 
 from slurm_hooks import config, paths
 from slurm_hooks.checks.catalog import finding_codes
+from slurm_hooks.cli.refusal import Refusal as Refusal
 from slurm_hooks.model import FAIL, UNKNOWN, Report
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 from slurm_hooks.state import Store
-from slurm_hooks.text import describe, one_line
+from slurm_hooks.text import one_line
 from slurm_hooks.views import verdict
 
 EXIT_CODES = {FAIL: 1, UNKNOWN: 3}
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-class Refusal(click.ClickException):
-    """Bad usage or input. Exit code 1 is kept for a verdict."""
-
-    exit_code = 2
-
-    def __init__(self, message: str) -> None:
-        super().__init__(one_line(message, 2000))
-
-
-class CommandGroup(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            hint = " (try sudo)" if isinstance(error, PermissionError) and os.geteuid() else ""
-            raise Refusal(describe(error) + hint) from None
 
 
 def note(text: str) -> None:

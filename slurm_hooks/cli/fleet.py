@@ -156,6 +156,7 @@ def events(
                 and (not jobs or event.job in jobs)
                 and (not kinds or origin.type in kinds)
                 and (not verdicts or event.verdict in verdicts)
+                and (not as_json or history.reader.is_whole(event))
             ):
                 rows.append(event_rows.json_line(event) if as_json else event_rows.row(event))
                 if len(rows) >= _ROWS_PER_WRITE:
@@ -213,6 +214,8 @@ def why(job_id: str, files: tuple[str, ...], log_group: str | None, region: str 
     slurm, slurm_error, blind_spot, notes = None, "", "", []
     try:
         slurm = job_story.ask_slurm(Slurm(run.settings), job_id)
+    except job_story.SeveralJobs as several:
+        raise Refusal(str(several)) from None
     except OSError as error:
         slurm_error = describe(error)
     number, submitted = (slurm.job_id, slurm.submitted) if slurm else (job_id, None)
@@ -224,7 +227,8 @@ def why(job_id: str, files: tuple[str, ...], log_group: str | None, region: str 
     since = datetime.fromtimestamp(submitted - 86400, timezone.utc) if submitted else None
     history = _History(run, list(files or _local_files()), log_group=log_group, region=region, since=since)
     ends = [e for e in history.within_span(history.reader.events()) if e.job == number and e.origin.type == "job-end"]
-    sightings = job_story.sightings(notes, ends, submitted)
+    sightings = job_story.sightings(notes, filter(history.reader.is_whole, ends), submitted)
+    history.finish()
     if not slurm and not sightings:
         raise Refusal(f"nothing is known of job {job_id}: {blind_spot or 'no node recorded a fault'}; {slurm_error}")
     click.echo(why_text.story(job_id, slurm, sightings, blind_spot))

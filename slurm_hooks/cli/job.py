@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from slurm_hooks.cli.common import Refusal
+from slurm_hooks.cli.refusal import Refusal
 
 
 def _value(text: str) -> Any:

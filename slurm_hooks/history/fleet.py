@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
 
 from node_spec.reading import text_at
@@ -104,7 +104,8 @@ class Fleet:
         by_node: dict[str, list[Event]] = defaultdict(list)
         for (node, _), event in self._checks.items():
             by_node[node].append(event)
-        long_ago = iso(parse_time(self.last) - silent_after) if self.last else ""
+        now = datetime.now(timezone.utc)  # one node's fast clock must not make the others look silent
+        long_ago = iso(min(parse_time(self.last), now) - silent_after) if self.last else ""
         return [self._summary(node, checks, long_ago) for node, checks in by_node.items()]
 
     def _summary(self, node: str, checks: list[Event], long_ago: str) -> NodeSummary:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from node_spec.reading import text_at
 from slurm_hooks.history.event import Event
 from slurm_hooks.ledger.backend import Record
+from slurm_hooks.model import UNKNOWN
 from slurm_hooks.remedies.slurm import Slurm
 
 _CLOCK_SLACK_SECONDS = 26 * 3600  # Slurm prints local times, in whichever zone
@@ -35,22 +37,37 @@ class Sighting(NamedTuple):
 
     attempt: int
     node: str
-    effect: str  # refused, started (despite a failure), hit (a failure arose under it), application, nothing
+    effect: str  # refused, started (despite a failure), hit (a failure arose under it), application, unchecked, nothing
     findings: list[dict[str, Any]]
     action: str = ""
     software: bool = False
+
+
+class SeveralJobs(Exception):
+    """The id is that of an array, or of a heterogeneous job."""
+
+    def __init__(self, job_id: str, states: list[str]) -> None:
+        counts = ", ".join(f"{count} {state}" for state, count in Counter(states).most_common())
+        super().__init__(
+            f"{job_id} stands for {len(states)} jobs ({counts}); ask about one, as {job_id}_0 or {job_id}+0"
+        )
 
 
 def ask_slurm(slurm: Slurm, job_id: str) -> SlurmsView:
     """Accounting knows every attempt; the controller knows the last, for a few minutes. Raises OSError."""
     try:
         fields = "--format=JobIDRaw,State,ExitCode,NodeList,Submit"
-        view = _from_accounting(slurm.run("sacct", "--noheader", "--parsable2", "--duplicates", fields, "-j", job_id))
+        view = _from_accounting(
+            job_id, slurm.run("sacct", "--noheader", "--parsable2", "--duplicates", fields, "-j", job_id)
+        )
         if view:
             return view
     except OSError:
         pass
     text = slurm.run("scontrol", "show", "job", job_id)
+    states = re.findall(r"^ +JobState=(\w+)", text, re.MULTILINE)
+    if len(states) > 1:
+        raise SeveralJobs(job_id, states)
 
     def field(name: str) -> str:
         # Anchored on the layout where it can be: the owner chooses the job's name and comment.
@@ -64,8 +81,11 @@ def ask_slurm(slurm: Slurm, job_id: str) -> SlurmsView:
     return SlurmsView(number[1] if number else job_id, [last], None, comment[1].strip() if comment else "")
 
 
-def _from_accounting(output: str) -> SlurmsView | None:
+def _from_accounting(job_id: str, output: str) -> SlurmsView | None:
     rows = [row for row in (line.split("|") for line in output.splitlines()) if len(row) == 5]
+    last_states = {name: state.partition(" ")[0] for name, state, *_ in rows if "." not in name}
+    if len(last_states) > 1:
+        raise SeveralJobs(job_id, list(last_states.values()))
     attempts: list[Attempt] = []
     for name, state, exit_code, nodes, _ in rows:
         if name == rows[0][0]:
@@ -87,19 +107,25 @@ def sightings(notes: list[Record], events: Iterable[Event], submitted: float | N
     """The ledger's notes, and the `job-end` events of the nodes that the ledger has nothing on."""
     seen: dict[tuple[int, str], Sighting] = {}
     for event in events:
-        detail = json.loads(event.line)["detail"]
-        effect = (
-            "hit" if detail.get("findings") else "application" if detail.get("cause") == "application" else "nothing"
-        )
-        findings = detail.get("findings") or [
-            {"code": f"xid.{number}", "gpu": gpu} for gpu in detail.get("gpus", []) for number in gpu.get("xids") or ()
-        ]
-        attempt = detail.get("restart-count", 0)
-        seen[attempt, event.origin.node] = Sighting(
-            attempt, event.origin.node, "refused" if detail.get("refused") else effect, findings
-        )
+        sighting = _from_job_end(event.origin.node, json.loads(event.line)["detail"])
+        seen[sighting.attempt, sighting.node] = sighting
     for note in sorted(notes, key=lambda note: note["time"]):
         if submitted is None or note["time"] > submitted - _CLOCK_SLACK_SECONDS:  # Slurm reuses its ids
             place = (note["attempt"], note["node"])
             seen[place] = Sighting(*place, note["effect"], [note["finding"]], text_at(note, "action"), note["software"])
     return [seen[place] for place in sorted(seen)]
+
+
+def _from_job_end(node: str, detail: dict[str, Any]) -> Sighting:
+    attempt = detail.get("restart-count", 0)
+    if detail.get("findings"):
+        effect = "refused" if detail.get("refused") else "hit"
+        return Sighting(attempt, node, effect, detail["findings"], software=detail.get("software-fault", False))
+    if detail.get("earlier-findings"):
+        return Sighting(attempt, node, "started", detail["earlier-findings"])
+    if detail.get("cause") == "application":
+        xids = [{"code": f"xid.{number}", "gpu": gpu} for gpu in detail["gpus"] for number in gpu["xids"] or ()]
+        return Sighting(attempt, node, "application", xids)
+    if detail.get("refused"):
+        return Sighting(attempt, node, "refused", [])
+    return Sighting(attempt, node, "unchecked" if detail.get("verdict") == UNKNOWN else "nothing", [])

@@ -6,6 +6,7 @@ import gzip
 import heapq
 import io
 import itertools
+import json
 import os
 import sys
 import time
@@ -119,6 +120,14 @@ class Reader:
         if 1 < len(streams) <= _MAX_MERGED:
             return heapq.merge(*streams, key=lambda event: event.time)
         return itertools.chain.from_iterable(streams)
+
+    def is_whole(self, event: Event) -> bool:
+        """A job's record is only skimmed when it is read. Ask this before its line is used."""
+        try:
+            return bool(event.detail or json.loads(event.line))
+        except (ValueError, RecursionError):
+            self.damaged += 1
+            return False
 
     def follow(self, idle: Callable[[], None]) -> Iterator[Event]:
         while True:

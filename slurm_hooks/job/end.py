@@ -48,12 +48,14 @@ def publish(run: Run, job: Job, entry: roster.Entry, snapshot: Snapshot, report:
     before, after = start.get("counters", {}), roster.counters(snapshot)
     gpus = [_gpu_record(snapshot, address, before, after, start.get("xids")) for address in entry["gpus"]]
     failures = report.failures if entry["refused"] else roster.failures_under(entry, report)
+    earlier = roster.failures_under({**entry, "failing": []}, report)
     own_xids = {int(number) for gpu in gpus for number in gpu["xids"] or ()} & _BLAMES_THE_JOB
     cause = None
     if entry["refused"] or (job.failed and failures):
         cause = HARDWARE
     elif job.failed and own_xids:
         cause = APPLICATION
+    software = bool(failures) and all(failure.software for failure in failures)
     detail = {
         "job-id": job.id,
         "node": run.node.name,
@@ -66,12 +68,20 @@ def publish(run: Run, job: Job, entry: roster.Entry, snapshot: Snapshot, report:
         "refused": entry["refused"],
         "shared-node": entry["shared"],
         "cause": cause,
+        "software-fault": software,
+        "verdict": report.verdict,
         "findings": [failure.to_json() for failure in failures],
+        "earlier-findings": [failure.to_json() for failure in earlier if failure not in failures],
         "gpus": gpus,
         "efa": _efa_record(snapshot.get("efa_counters", {}), before),
         "dropped-records": dropped,
     }
-    run.publisher.publish_event(WARNING if cause else INFO, "job-end", _message(job, entry, cause), detail=detail)
+    run.publisher.publish_event(
+        WARNING if cause else INFO,
+        "job-end",
+        _message(job, entry, "node's software" if cause and software else cause),
+        detail=detail,
+    )
 
 
 def _message(job: Job, entry: roster.Entry, cause: str | None) -> str:

@@ -58,6 +58,9 @@ class Monitor(PhaseMonitor):
         self._stages: dict[str, Phase] = {}
         _gauges()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_stages": {}}
+
     def init_time_start(self) -> None:
         self._start_stage("init")
 
@@ -122,8 +125,9 @@ class Monitor(PhaseMonitor):
         except Exception as error:
             sinks.complain("A communication cost must be a number of MB", error)
             return 0.0
-        if stage in self._stages:
-            self._stages[stage].declare(sent, received)
-        elif stage in self.totals:  # FedGraph's callers often add the cost after the stage has ended
-            self.totals[stage]["declared-sent-bytes"] = self.totals[stage].get("declared-sent-bytes", 0) + sent
+        under_way = [phase for phase in self._open if phase.name == stage]
+        if under_way:
+            under_way[-1].declare(sent, received)
+        else:  # FedGraph's callers add the cost before a stage and after it too
+            self._declared_outside[stage] = self._declared_outside.get(stage, 0) + sent
         return upload + download

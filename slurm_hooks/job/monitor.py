@@ -41,6 +41,7 @@ class PhaseMonitor(PhaseMeter):
     ) -> None:
         super().__init__()
         self.use_cluster = use_cluster
+        self._declared_outside: dict[str, int] = {}  # bytes, for a phase that was not under way
         self._cluster: ClusterUsage | None = None
         url = prometheus_url or os.environ.get("SLURM_HOOKS_PROMETHEUS_URL")
         try:
@@ -70,7 +71,11 @@ class PhaseMonitor(PhaseMeter):
         """Each phase's figures, with the traffic that was declared beside the traffic that was seen."""
         figures = ("peak-host-bytes", "peak-gpu-bytes", "declared-sent-bytes", "network-sent-bytes", "efa-sent-bytes")
         header = ("PHASE", "TIMES", "SECONDS", "PEAK HOST", "PEAK GPU", "DECLARED SENT", "SENT (IP)", "SENT (EFA)")
-        totals = dict(self.totals)
+        totals = {name: dict(total) for name, total in list(self.totals.items())}
+        for name in totals.keys() & self._declared_outside.keys():
+            totals[name]["declared-sent-bytes"] = (
+                totals[name].get("declared-sent-bytes", 0) + self._declared_outside[name]
+            )
         rows = [
             (name, total["count"], f"{total['seconds']:.3f}", *(_size(total.get(figure)) for figure in figures))
             for name, total in totals.items()

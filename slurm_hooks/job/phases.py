@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Callable
 
 from slurm_hooks.job import sinks, usage
@@ -14,6 +15,9 @@ from slurm_hooks.job.spool_format import PHASE
 Figures = dict[str, Any]  # by the names in spool_format.PHASE_FIGURES; None where one was not measured
 _SAMPLE_SECONDS = 0.1
 _PEAKS: dict[str, Callable[[], int | None]] = {"peak-host-bytes": usage.host_bytes, "peak-gpu-bytes": usage.gpu_bytes}
+
+
+_nesting: ContextVar[tuple[Phase, ...]] = ContextVar("phases", default=())  # by thread and by asyncio task
 
 
 class Phase:
@@ -51,21 +55,27 @@ class PhaseMeter:
     def __init__(self) -> None:
         self.totals: dict[str, Figures] = {}
         self._open: list[Phase] = []
-        self._nesting = threading.local()
         self._samplers: dict[str, threading.Thread] = {}
         self._efa: usage.EfaMeter | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as in a checkpoint or a spawned worker, has the totals and no phase under way."""
+        return {**vars(self), "_open": [], "_samplers": {}}
 
     @contextmanager
     def phase(self, name: str) -> Iterator[Phase]:
         """Measure a block, and note a `job-phase` record when it ends. Phases can repeat and nest."""
-        phase = self._begin(name, getattr(self._nesting, "phase", None))
-        self._nesting.phase = phase
-        failed = True
+        around = _nesting.get()
+        phase = self._begin(name, next((outer for outer in reversed(around) if outer in self._open), None))
+        _nesting.set((*around, phase))
+        failed = False
         try:
             yield phase
-            failed = False
+        except BaseException as error:
+            failed = bool(error.code) if isinstance(error, SystemExit) else not isinstance(error, GeneratorExit)
+            raise
         finally:
-            self._nesting.phase = phase.parent
+            _nesting.set(tuple(other for other in _nesting.get() if other is not phase))
             self._end(phase, failed)
 
     def _begin(self, name: str, parent: Phase | None) -> Phase:
@@ -86,7 +96,7 @@ class PhaseMeter:
         phase.figures["seconds"] = time.perf_counter() - phase.clock
         self._open.remove(phase)
         try:
-            phase.note_peak("peak-host-bytes", usage.host_bytes())  # it may be shorter than a sample
+            phase.note_peak("peak-host-bytes", usage.own_bytes())  # it may be shorter than a sample
             for figure, now in self._counters().items():
                 before = phase.counters.get(figure)
                 phase.figures[figure] = None if now is None or before is None or now < before else now - before
@@ -108,7 +118,7 @@ class PhaseMeter:
         """One thread for each figure, so that a stuck driver does not stop the host's. It ends when idle."""
         idle_samples = 0
         while idle_samples < 50:
-            phases = list(self._open)
+            phases, started = list(self._open), time.monotonic()
             idle_samples = 0 if phases else idle_samples + 1
             try:
                 value = _PEAKS[figure]() if phases else None
@@ -117,7 +127,8 @@ class PhaseMeter:
                 value = None
             for phase in phases:
                 phase.note_peak(figure, value)
-            time.sleep(_SAMPLE_SECONDS)
+            # A large job is slow to measure, and is then measured less often.
+            time.sleep(min(max(_SAMPLE_SECONDS, 20 * (time.monotonic() - started)), 5))
 
     def _add_to_totals(self, phase: Phase) -> None:
         total = self.totals.setdefault(phase.name, {"count": 0, "first-start": phase.started_at})

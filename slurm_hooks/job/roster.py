@@ -56,7 +56,8 @@ def add(run: Run, job: Job, snapshot: Snapshot, report: Report) -> None:
         roster[job.id] = {
             "attempt": job.attempt,
             "user": job.user,
-            "num_nodes": job.num_nodes,
+            # Rank 0 often writes most records, so its node gets half of the quota and all share the rest.
+            "quota_share": 0.5 * job.is_first_node(run.node.name) + 0.5 / job.num_nodes,
             "started": time.monotonic(),
             "gpus": gpu_addresses(snapshot),
             "failing": [failure.key for failure in report.failures],

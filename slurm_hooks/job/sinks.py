@@ -22,7 +22,6 @@ logger = logging.getLogger("slurm_hooks.job")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _sinks: list[Sink] = []
 _complaints: set[str] = set()
-_SECONDS_BETWEEN_COUNTS = 60
 
 
 def add_sink(sink: Sink) -> None:
@@ -58,40 +57,56 @@ def emit(kind: str, name: str, fields: Record) -> None:
 
 class _Spool:
     def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW)
-        if not stat.S_ISREG(os.fstat(self._fd).st_mode):
-            os.close(self._fd)
-            raise OSError(f"{path} is not a plain file")
+        self._path = path
+        self._open()
         self._ending = f',"context":{_encode(run_context())}}}\n'
         self._forget_drops()
         os.register_at_fork(after_in_child=self._forget_drops)
         atexit.register(self._count_drops)
 
+    def _open(self) -> None:
+        fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOFOLLOW)
+        info = os.fstat(fd)
+        if not stat.S_ISREG(info.st_mode):
+            os.close(fd)
+            raise OSError(f"{self._path} is not a plain file")
+        self._fd, self._inode, self._device = fd, info.st_ino, info.st_dev
+
     def _forget_drops(self) -> None:
-        self._dropped = 0
-        self._counted_at = time.monotonic()
+        self._dropped = self._counted = 0
 
     def write(self, record: Record) -> None:
         line = (_encode(record)[:-1] + self._ending).encode()
         # Samples stop first, so that a flood of them leaves room for the phases.
         room = MAX_SPOOL_BYTES * (5 if record["type"] == PHASE else 4) // 4
-        try:
-            fits = len(line) <= MAX_RECORD_BYTES and os.lseek(self._fd, 0, os.SEEK_END) < room
-            if fits and os.write(self._fd, line) == len(line):  # one write, so ranks cannot interleave
-                return
-        except OSError as error:
-            complain("Cannot write to the job's spool", error)
-        self._dropped += 1
-        if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
-            self._count_drops()
+        if len(line) > MAX_RECORD_BYTES or not self._append(line, room):
+            complain("Records are being dropped", ValueError("one is over 16 KiB, or the job's spool is full"))
+            self._dropped += 1
+            # A job that is killed runs no atexit, so the count is never more than a tenth behind.
+            if self._dropped > 1.1 * self._counted:
+                self._count_drops()
 
     def _count_drops(self) -> None:
-        with suppress(OSError):
-            if self._dropped and os.lseek(self._fd, 0, os.SEEK_END) < 2 * MAX_SPOOL_BYTES:
-                os.write(
-                    self._fd, _encode({"version": VERSION, "type": DROPPED, "count": self._dropped}).encode() + b"\n"
-                )
-        self._forget_drops()
+        count, self._counted = self._dropped - self._counted, self._dropped
+        if count:
+            line = _encode({"version": VERSION, "type": DROPPED, "count": count}) + "\n"
+            self._append(line.encode(), 2 * MAX_SPOOL_BYTES)
+
+    def _append(self, line: bytes, room: int) -> bool:
+        try:
+            # A job that closes every descriptor can get ours back for a file of its own.
+            try:
+                info = os.fstat(self._fd)
+                ours = info.st_ino == self._inode and info.st_dev == self._device
+            except OSError:
+                ours = False
+            if not ours:
+                self._open()
+                info = os.fstat(self._fd)
+            return info.st_size < room and os.write(self._fd, line) == len(line)  # one write: ranks cannot interleave
+        except OSError as error:
+            complain("Cannot write to the job's spool", error)
+            return False
 
 
 @cache

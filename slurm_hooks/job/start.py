@@ -6,7 +6,7 @@ import os
 import re
 
 from node_spec import parallelcluster
-from slurm_hooks import hostlist, paths
+from slurm_hooks import paths
 from slurm_hooks.allocation import Job
 from slurm_hooks.events.publisher import INFO
 from slurm_hooks.job import recipe
@@ -23,7 +23,7 @@ def from_comment(comment: str, key: str) -> str | None:
 
 
 def publish(run: Run, job: Job) -> None:
-    if next(hostlist.hosts(job.nodelist), run.node.name) != run.node.name:
+    if not job.is_first_node(run.node.name):
         return
     recipe_name, container = from_comment(job.comment, "recipe"), from_comment(job.comment, "container")
     detail = {

@@ -44,12 +44,18 @@ def _family() -> list[int]:
     return pids
 
 
-def host_bytes() -> int | None:
-    pages = 0
-    for pid in _family():
-        with suppress(OSError):
-            pages += int(read_small(f"/proc/{pid}/statm").split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") or None
+def own_bytes() -> int:
+    return int(read_small("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def host_bytes() -> int:
+    """Forked workers share most of their pages, so each counts for its share (PSS). That is slow to read."""
+    family = _family()
+    kibibytes = 0
+    for pid in family if len(family) > 1 else ():
+        with suppress(OSError, IndexError):
+            kibibytes += int(read_small(f"/proc/{pid}/smaps_rollup").partition("\nPss:")[2].split()[0])
+    return max(kibibytes * 1024, own_bytes())
 
 
 def gpu_bytes() -> int | None:

@@ -94,6 +94,9 @@ def _node(run: Run) -> Iterator[Result]:
     elif node.platform == HYPERPOD and not node.address:
         fix = "The file may be stale. The instance type then comes from DMI."
         yield Result("node spec", WARN, "resource_config.json does not list this node", fix)
+    if not node.queue and any("queue" in content for content in run.config.contents.values()):
+        message = "this node's queue is not known until a job has run here, so no [queue] table applies"
+        yield Result("node", WARN, message, "Put what must hold from the start in this node's own config.")
     known = "" if hardware.instance_type(node.instance_type) else ", for which no GPU count is on record"
     message = f"{node.name} on {node.platform}: {node.instance_id}, {node.instance_type or 'unknown type'}{known}"
     yield Result("node", PASS, message)
@@ -133,7 +136,8 @@ def _slurm_settings(run: Run, settings: dict[str, str], hooks_folder: str) -> It
     for hook, name in install.SCRIPTS.items():
         script, patterns = f"{hooks_folder}/{name}", settings.get(hook.title(), "").split()
         if not any(fnmatch.fnmatchcase(path, p) for p in patterns for path in (script, paths.machine(script))):
-            problems.append((FAIL, f"{hook.title()} does not name {script}", _ADD_SETTING))
+            fix = f"Set {hook.title()}={hooks_folder}/{hook}.d/* in slurm.conf, or give --hooks-dir."
+            problems.append((FAIL, f"{hook.title()} does not name {script}", fix))
     if "slurm-hooks-health-check" not in settings.get("HealthCheckProgram", ""):
         problems.append((WARN, "HealthCheckProgram is not ours, so an idle node is never checked", _ADD_SETTING))
     elif not _seconds(settings.get("HealthCheckInterval", "")):

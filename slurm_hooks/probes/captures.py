@@ -12,6 +12,7 @@ import re
 import stat
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO
 
@@ -45,6 +46,7 @@ class Captures:
         self._snapshots: list[Snapshot] = []
         self._tally = Tally({}, timed, log_text.seconds_in)
         self._has_log = False
+        self._unread = ""
 
     def add(self, path: str) -> None:
         """Read one file; `-` is stdin."""
@@ -70,6 +72,7 @@ class Captures:
             kept = [e for e in saved.get("entries", []) if (e["code"], e["pci"], e["detail"]) not in kinds]
             uuids = {**saved.get("uuids", {}), **logged["uuids"]}
             snapshots[0].kernel = {**saved, "entries": kept + logged["entries"], "uuids": uuids}
+            snapshots[0].kernel["unread"] = self._unread or saved.get("unread", "")
         return snapshots
 
     def _read(self, name: str, chunks: Iterator[str]) -> None:
@@ -94,9 +97,11 @@ class Captures:
 
     def _read_log(self, name: str, chunks: Iterator[str]) -> None:
         self._has_log = True
-        passed_over = sum(log_text.add_text(chunk, self._tally) for chunk in chunks)
-        if passed_over:
-            self.notes.append(f"{name}: passed over {counted(passed_over, 'Xid line')} not written by the kernel")
+        passed_over = sum((log_text.add_text(chunk, self._tally) for chunk in chunks), Counter[str]())
+        for cause, count in passed_over.items():
+            self.notes.append(f"{name}: passed over {counted(count, 'Xid line')} {cause}")
+            if cause == log_text.UNKNOWN_FORM:
+                self._unread = f"{self.notes[-1]}; cut each line to the kernel's own time and message"
 
 
 def _too_large(limit: int) -> ValueError:

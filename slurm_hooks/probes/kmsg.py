@@ -24,7 +24,7 @@ def unescape(text: str) -> str:
 
 
 def read(boot: Store, limit: Deadline, timed: Iterable[str], job_on: Callable[[str], str | None]) -> dict[str, Any]:
-    """This boot's tally, with `lost` (records overwritten unread) and `complete`. Raises OSError."""
+    """This boot's tally, with `lost` (records overwritten unread) and `unread` (why, if cut short). Raises OSError."""
     fd = os.open(paths.machine("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
     try:
         mode = os.fstat(fd).st_mode
@@ -39,7 +39,7 @@ def read(boot: Store, limit: Deadline, timed: Iterable[str], job_on: Callable[[s
             saved.update(seen, cursor=cursor, entries=[{**entry, "new": 0} for entry in seen["entries"]])
     finally:
         os.close(fd)
-    return {**seen, "lost": lost, "complete": complete}
+    return {**seen, "lost": lost, "unread": "" if complete else "the kernel log could not be read to its end in time"}
 
 
 def clear(boot: Store) -> list[dict[str, Any]]:

@@ -27,13 +27,14 @@ _KERNEL_PREFIX = re.compile(
     rf"|{_PASTED}(?=[\[<]|kern|\d{{4}}-){_STAMPS}|[\s>\"']+"
 )
 _LOG_LINE = re.compile(
-    rf"^{_PASTED}(?:(?:<\d+>)?{_BRACKETED_TIME} |<\d+>\S|\d+,\d+,\d+,[^;\n]*;|kern *: *\w+ *:|kernel: "
+    rf"^{_PASTED}(?:(?:<\d+>)?{_BRACKETED_TIME} |<\d+>\S|\d+,\d+,\d+,[^;\n]*;|(?:kern|user|daemon) *: *\w+ *:|kernel: "
     rf"|\d{{4}}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{{6}}\S+ |{_SYSLOG_TIME}(?: +[^\s:]+){{1,2}} +[\w./()-]+(?:\[\d+\])?: "
     r"|NVRM[: ]|nvidia-nvswitch\d+: |Linux version \d|-- No entries --)",
     re.MULTILINE,
 )
 _MESSAGE_START = re.compile(r"NVRM|nvidia-nvswitch|efa [0-9a-f]{4}:")
 _NUMBERS_IN_DETAIL = re.compile(r"caused by previous|\(0x\w+(?:, *0x\w+){6}")  # Xids 45 and 74
+NOT_THE_KERNELS, UNKNOWN_FORM = "not written by the kernel", "behind a prefix of an unknown form"
 _MAX_PREFIX = 200
 _MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
 _NO_MESSAGE, _OTHER_WRITER = -1, -2
@@ -47,19 +48,20 @@ def looks_like_a_log(start: str) -> bool:
     return any(_LOG_LINE.match(line[:_MAX_PREFIX]) for line in start.splitlines())
 
 
-def add_text(text: str, tally: Tally) -> int:
-    """Count the kernel's own messages in some whole lines. Returns how many Xids had another writer."""
+def add_text(text: str, tally: Tally) -> Counter[str]:
+    """Count the kernel's own messages in some whole lines. Returns the Xid lines passed over, by cause."""
     if not tally.in_mid_message and not any(start in text for start in MESSAGE_STARTS):
-        return 0
+        return Counter()
     text = _ONE_DIGIT_USER_PRIORITY.sub("\n<10>", "\n" + text)
     lines = zip(text.split("\n"), repeat(1)) if tally.order_matters_in(text) else _collapsed(text)
-    passed_over = 0
+    passed_over: Counter[str] = Counter()
     for line, times in lines:
         start = _message_start(line)
         if start >= 0:
             tally.add(unescape(line[start:]), line, times)
         elif start == _OTHER_WRITER:
-            passed_over += times * ("Xid (" in line)
+            if "Xid (" in line:
+                passed_over[NOT_THE_KERNELS if _LOG_LINE.match(line[:_MAX_PREFIX]) else UNKNOWN_FORM] += times
         elif tally.in_mid_message and line.strip():
             tally.add(line.strip(), line)
     return passed_over

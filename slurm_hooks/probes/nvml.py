@@ -14,7 +14,7 @@ import time
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Callable
 
 from slurm_hooks import files, paths
 from slurm_hooks.deadline import Child, Deadline, Send
@@ -23,6 +23,7 @@ from slurm_hooks.snapshot import Gpu, Snapshot
 TIMED_OUT = "the driver did not answer in time"
 _MARKERS = paths.RUNTIME + "/probes"
 _RETRY_SECONDS = 0.25
+_PARTIAL_SECONDS = 0.2
 
 
 class Probe:
@@ -52,7 +53,7 @@ class Probe:
                 elif kind == "count":
                     readings = {index: {"index": index, "errors": {}} for index in range(value)}
                     unfinished = set(readings)
-                elif readings is not None:
+                elif readings is not None and value["index"] in unfinished:
                     readings[value["index"]] = value
                     if kind == "done":
                         unfinished.discard(value["index"])
@@ -150,39 +151,51 @@ def _read_all(send: Send, pause: float, with_inforom: bool) -> None:
             time.sleep(_RETRY_SECONDS)
     send(["count", count])
 
+    under_way: dict[int, GpuReader] = {}
+
     def read_once(index: int) -> GpuReader:
-        reader = GpuReader(index)
+        reader = under_way[index] = GpuReader(index)
         if reader.open():
             reader.identity()
-            send(["partial", reader.readings])  # so that it has a name if it now gets stuck
             reader.health()
             reader.processes()
         return reader
 
-    def read_gpu(index: int, finished: _thread.LockType) -> None:
-        try:
+    def read_gpu(index: int) -> None:
+        reader = read_once(index)
+        if WORTH_A_RETRY & set(reader.errors.values()):
+            time.sleep(_RETRY_SECONDS)
             reader = read_once(index)
-            if WORTH_A_RETRY & set(reader.errors.values()):
-                time.sleep(_RETRY_SECONDS)
-                reader = read_once(index)
-            if "*" not in reader.errors:
-                reader.second_samples(pause, count)
-                if with_inforom:
-                    reader.inforom()
-            send(["done", reader.readings])
-        finally:
-            finished.release()
+        if "*" not in reader.errors:
+            reader.second_samples(pause, count)
+            if with_inforom:
+                reader.inforom()
+        send(["done", under_way.pop(index).readings])
 
-    running = [_thread.allocate_lock() for _ in range(count)]
-    for index, finished in enumerate(running):
-        finished.acquire()
-        _thread.start_new_thread(read_gpu, (index, finished))
-    with suppress(pynvml.NVMLError, UnicodeError):
+    def read_version() -> None:
         version = pynvml.nvmlSystemGetDriverVersion()
         send(["version", version.decode() if isinstance(version, bytes) else version])
-    for finished in running:
-        finished.acquire()
+
+    for finished in [*(_start_thread(read_gpu, index) for index in range(count)), _start_thread(read_version)]:
+        while not finished.acquire(timeout=_PARTIAL_SECONDS):
+            # A GPU that gets stuck still has its name, and any fault that was read before.
+            for reader in list(under_way.values()):
+                send(["partial", {**reader.readings, "errors": dict(reader.errors)}])
     # No nvmlShutdown: it can block too, and the exit that follows releases everything.
+
+
+def _start_thread(function: Callable[..., None], *arguments: Any) -> _thread.LockType:
+    """Returns a lock that is released when the thread ends."""
+    finished = _thread.allocate_lock()
+    finished.acquire()
+
+    def run() -> None:
+        with suppress(Exception):  # what it did not send stays unread
+            function(*arguments)
+        finished.release()
+
+    _thread.start_new_thread(run, ())
+    return finished
 
 
 def wait_for_processes_to_leave(pids_by_gpu: dict[int, set[int]], grace: Deadline) -> list[int]:

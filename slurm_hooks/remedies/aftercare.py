@@ -19,16 +19,33 @@ def reboot_is_pending(run: Run) -> bool:
     return run.state.instance.read("reboot").get("boot_id") == run.state.boot_id
 
 
-def cancel_reboot_under_anothers_drain(run: Run, slurm: Slurm, node: NodeState) -> None:
-    """Our reboot ends in a resume, which would lift a drain that someone has made since."""
-    if "REBOOT_REQUESTED" in node.flags and node.reason and not is_ours(node) and reboot_is_pending(run):
-        try:
+def cancel_reboot_under_anothers_drain(run: Run, slurm: Slurm, node: NodeState) -> NodeState:
+    """Our reboot ends in a resume, which would lift a drain that someone has made since.
+
+    Slurm's cancel lifts that drain too, so it is noted first and then put back: by a later run, if
+    Slurm stops answering in between. Returns the node's state afterwards; raises OSError.
+    """
+    if not reboot_is_pending(run):
+        return node
+    reboot = run.state.instance.read("reboot")
+    if "REBOOT_REQUESTED" in node.flags and node.out_of_service and not is_ours(node):
+        reboot["their_drain"] = ["fail" if "FAIL" in node.flags else "drain", node.reason]
+        run.state.instance.write("reboot", reboot, durable=True)
+    elif "their_drain" not in reboot:
+        return node
+    state, reason = reboot["their_drain"]
+    try:
+        if "REBOOT_REQUESTED" in node.flags:
             slurm.cancel_reboot(run.node.name)
-        except OSError as error:
-            _announce(run, "cancel-reboot", FAILED, describe(error))
-        else:
-            forget_reboot(run)
-            _announce(run, "cancel-reboot", TAKEN, "someone else has drained the node")
+        if node.rebooting or not node.out_of_service:
+            slurm.request(state, run.node.name, reason)
+            node = NodeState(frozenset([state.upper()]), reason)
+    except OSError as error:
+        _announce(run, "cancel-reboot", FAILED, describe(error))
+        raise
+    forget_reboot(run)
+    _announce(run, "cancel-reboot", TAKEN, "someone else has drained the node")
+    return node
 
 
 def after_a_clean_run(run: Run, report: Report, may_resume: bool) -> None:
@@ -37,8 +54,8 @@ def after_a_clean_run(run: Run, report: Report, may_resume: bool) -> None:
     if not run.enforcing or not (resumes or reboot_is_pending(run)):
         return
     slurm = Slurm(run.settings, run.deadline)
-    node = slurm.node(run.node.name)
-    cancel_reboot_under_anothers_drain(run, slurm, node)
+    with run.state.boot.locked("response"):
+        node = cancel_reboot_under_anothers_drain(run, slurm, slurm.node(run.node.name))
     if not node.out_of_service:  # a person has put it back
         run.state.instance.delete("out_of_service")
         if reboot_is_pending(run):

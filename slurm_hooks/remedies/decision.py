@@ -15,7 +15,7 @@ HOLD, REPORT = "hold", "report"  # with REBOOT and REPLACE, the actions
 DRAIN, FAIL_STATE = "drain", "fail"  # with REBOOT, what Slurm can be asked for
 OBSERVING, BRAKED, CONFIGURED = "observe mode", "the brake is on", "configured"
 NOT_OURS, NO_ANSWER, ALREADY_SHOWN = (
-    "someone else has taken the node out",
+    "the node is out of service for another reason",
     "Slurm did not answer",
     "already done",
 )

@@ -85,7 +85,7 @@ class Response:
             if run.hook == PROLOG:
                 run.refusing = decision.refuses_job
             elif run.hook == EPILOG:
-                run.refusing = decision.action == REPLACE and outcome == FAILED
+                run.refusing = decision.action == REPLACE and outcome == FAILED and not self._slurm_refused
             if run.refusing and decision.withheld != policy.NOT_OURS:
                 memory["exited_non_zero"] = True
         return decision, outcome
@@ -95,8 +95,7 @@ class Response:
         node = None
         if run.enforcing:
             try:
-                node = self._slurm.node(run.node.name)
-                cancel_reboot_under_anothers_drain(run, self._slurm, node)
+                node = cancel_reboot_under_anothers_drain(run, self._slurm, self._slurm.node(run.node.name))
             except OSError as error:
                 self._slurm_error = describe(error)
         last = run.state.instance.read("reboot")
@@ -123,7 +122,7 @@ class Response:
             decision = decide(self._failures, situation)
         if decision.reboots and not decision.withheld and not self._record_reboot():
             # A reboot that is not on record could be repeated for ever.
-            situation = situation._replace(reboot_used=True)
+            situation = situation._replace(reboot_refused=True)
             decision = decide(self._failures, situation)
             decision = decision._replace(why="a reboot could not be recorded on the node's disk")
         return decision, situation
@@ -135,7 +134,7 @@ class Response:
         return state.instance.write("reboot", {"boot_id": state.boot_id, "time": time.time()}, durable=True)
 
     def _request(self, decision: Decision, node: NodeState | None, memory: dict[str, Any]) -> str:
-        run, name = self._run, self._run.node.name
+        run = self._run
         if decision.action == REPLACE and decision.withheld in ("", NO_ANSWER):
             self._scribe.condemn(decision, self._failures)
         outcome, cause = WITHHELD, decision.withheld
@@ -146,9 +145,7 @@ class Response:
             # Before the call: one that times out can still be applied later.
             run.state.instance.write("out_of_service", {"checks": self._failed_checks})
             try:
-                if "REBOOT_REQUESTED" in node.flags:  # ours, giving way to something stronger
-                    self._slurm.cancel_reboot(name)
-                self._slurm.request(decision.request, name, decision.reason)
+                self._ask_slurm(decision.request, decision.reason, node)
                 outcome = TAKEN
             except OSError as error:
                 outcome, cause = FAILED, describe(error)
@@ -159,6 +156,15 @@ class Response:
             memory["said"] = summary
             self._announce(decision, outcome, cause)
         return outcome
+
+    def _ask_slurm(self, request: str, reason: str, node: NodeState) -> None:
+        name = self._run.node.name
+        self._slurm.request(request, name, reason)
+        if request != REBOOT and "REBOOT_REQUESTED" in node.flags and node.out_of_service:
+            # Our reboot gives way to something stronger. Cancelling it lifts the drain too, so that
+            # is done only now that Slurm has shown that it takes the request.
+            self._slurm.cancel_reboot(name)
+            self._slurm.request(request, name, reason)
 
     def _announce(self, decision: Decision, outcome: str, cause: str) -> None:
         detail = {**decision_facts(decision), "incident": self._scribe.incident_id(decision.failure)}

@@ -29,8 +29,11 @@ class NodeState(NamedTuple):
 
     @property
     def out_of_service(self) -> bool:
-        """By the state alone: some releases leave the old reason on a resumed node."""
-        return self.rebooting or any(flag.startswith(("DRAIN", "FAIL", "DOWN")) for flag in self.flags)
+        """By the state alone: some releases leave the old reason on a resumed node.
+
+        A reboot requested without ASAP sets no DRAIN, and the node goes on taking jobs.
+        """
+        return any(flag.startswith(("DRAIN", "FAIL", "DOWN", "REBOOT_ISSUED")) for flag in self.flags)
 
 
 class Slurm:
@@ -55,7 +58,10 @@ class Slurm:
         except TimeoutError as error:
             raise TimeoutError(f"{program}: {error}") from None
         if finished.exit_code:
-            raise OSError(f"{program}: {one_line(finished.output.strip() or f'exit {finished.exit_code}', 300)}")
+            unanswered = re.search("Unable to contact|timed out", finished.output)
+            raise (TimeoutError if unanswered else OSError)(
+                f"{program}: {one_line(finished.output.strip() or f'exit {finished.exit_code}', 300)}"
+            )
         return finished.output
 
     def node(self, name: str) -> NodeState:

@@ -68,6 +68,7 @@ def _about_nodes(sightings: list[Sighting]) -> list[str]:
             {
                 "refused": f"{node} failed its check, so the job was not started there: {fault}.",
                 "started": f"{node} had failed its check, but the job was let through: {fault}.",
+                "unchecked": f"{node} could not be fully checked.",
                 "hit": f"A fault arose on {node} while it ran: {fault}.",
                 "application": f"On {node} its own GPU code faulted: {', '.join(map(_fault, sighting.findings))}.",
             }[sighting.effect]
@@ -75,7 +76,7 @@ def _about_nodes(sightings: list[Sighting]) -> list[str]:
         if sighting.action in _CONSEQUENCES:
             sentences.append(f"That node was {_CONSEQUENCES[sighting.action]}.")
     if len(notable) > _MAX_NODES_TOLD:
-        sentences.append(f"{counted(len(notable) - _MAX_NODES_TOLD, 'more node')} saw a fault too.")
+        sentences.append(f"{counted(len(notable) - _MAX_NODES_TOLD, 'more node')} had something to report.")
     quiet = [sighting.node for sighting in sightings if sighting.effect == "nothing"]
     if quiet:
         who = ", ".join(quiet) if len(quiet) <= _MAX_NODES_TOLD else counted(len(quiet), "node")
@@ -88,8 +89,10 @@ def _blame(ending: Attempt | None, last: int, sightings: list[Sighting], blind_s
     now = [sighting for sighting in faults if sighting.attempt == last]
     effects = {sighting.effect for sighting in sightings if sighting.attempt == last}
     state = ending.state if ending else ""
+    if "unchecked" in effects:
+        blind_spot = "a node could not be fully checked"
     culprit = "A node's software, not its hardware," if all(fault.software for fault in now or faults) else "Hardware"
-    if now and state == "COMPLETED":
+    if (now or "started" in effects) and state == "COMPLETED":
         return "The job completed, but a node had a fault under it: check its results."
     if now and state in _EXPLAINED_BY_SLURM:
         return f"The job {_ENDINGS[state]}, and a node had a fault under it, which may be why."

@@ -165,3 +165,32 @@ def test_why_does_not_clear_the_hardware_when_it_cannot_see_the_ledger(make_mach
 
     assert "cannot be told: no shared ledger" in login.cli("why", 1).stdout
     assert login.cli("why", "1; id").returncode == 2
+
+
+def test_why_asks_which_task_of_an_array(node):
+    node.program("opt/slurm/bin/sacct", "echo '8|COMPLETED|0:0|n1|x\n7|FAILED|1:0|n1|x'")
+
+    assert "7 stands for 2 jobs (1 COMPLETED, 1 FAILED)" in node.cli("why", 7).stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "ending"),
+    [
+        ({}, {"ecc_uncorrected": "!4"}, "cannot be told: a node could not be fully checked."),
+        ({}, {"init": "!18"}, "A node's software, not its hardware, was to blame."),
+        ({"ecc_uncorrected": 1}, {}, "the job ran on a node that had failed its check."),
+    ],
+)
+def test_why_from_event_files_alone(make_machine, before, during, ending):
+    node, login = make_machine(), make_machine("c7i.large")
+    node.configure('mode = "observe"')
+    node.set(**before)
+    node.prolog(job=1)
+    node.set(**during)
+    node.epilog(job=1, EXIT_CODE2="1:0")
+    login.program("opt/slurm/bin/sacct", "echo '1|FAILED|1:0|n1|x'")
+    text = (node.root / EVENTS).read_text()
+    result = login.cli("why", 1, login.write("copy", text + text.replace('"had-prolog"', "\0\0")))
+
+    assert result.stdout.strip().endswith(ending)
+    assert "Passed over 1 damaged line" in result.stderr

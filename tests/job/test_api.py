@@ -1,5 +1,7 @@
+import asyncio
 import json
 import logging
+import pickle
 import re
 import socket
 import subprocess
@@ -71,11 +73,49 @@ def test_the_runs_context(node, variables, expected):
 
 def test_a_full_spool_drops_samples_counts_them_and_keeps_phases(node):
     node.prolog()
-    code = "from slurm_hooks.job import *\nfor _ in range(5000): log_event('e', text='x' * 2000)\nwith Monitor().phase('p'): pass"
+    code = """
+from slurm_hooks.job import *
+for _ in range(5000): log_event("e", text="x" * 2000)
+with Monitor().phase("p"): pass
+"""
     subprocess.run([sys.executable, "-c", code], env={**node.environment, "SLURM_JOB_ID": "4242"}, check=True)
 
-    *samples, phase, count = map(json.loads, (node.root / "run/slurm-hooks/spool/4242.jsonl").read_text().splitlines())
-    assert (phase["name"], len(samples) + count["count"]) == ("p", 5000)
+    written = list(map(json.loads, (node.root / "run/slurm-hooks/spool/4242.jsonl").read_text().splitlines()))
+    kinds = [record["type"] for record in written]
+    assert kinds.count("job-sample") + sum(record.get("count", 0) for record in written) == 5000
+    assert (kinds.count("job-phase"), "dropped" in kinds) == (1, True)
+
+
+def test_a_job_that_closes_our_descriptor_keeps_its_own_files_clean(node):
+    node.prolog()
+    checkpoint = node.root / "checkpoint"
+    code = f"log_event('a'); os.closerange(3, 100); file = open({str(checkpoint)!r}, 'w'); log_event('b'); os._exit(0)"
+    in_a_job(node, code, SLURM_JOB_ID="4242")
+    node.epilog()
+
+    assert (checkpoint.read_text(), [sample["name"] for sample in node.details("job-sample")]) == ("", ["a", "b"])
+
+
+def test_overlapping_tasks_a_clean_exit_and_a_pickled_monitor(records):
+    monitor = Monitor()
+
+    async def task(name, turns):
+        with monitor.phase(name):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+
+    async def both():
+        await asyncio.gather(task("a", 1), task("b", 2))
+
+    asyncio.run(both())
+    monitor.add_train_comm_cost(5, 5)
+    with pytest.raises(SystemExit), monitor.phase("train"):
+        copy = pickle.loads(pickle.dumps(monitor))
+        sys.exit(0)
+
+    assert [(r["name"], r["parent"], r["failed"]) for r in records] == [(n, None, False) for n in ("a", "b", "train")]
+    assert list(copy.totals) == ["a", "b"]
+    assert re.search(r"train .* 5\.00 MiB", monitor.summary())
 
 
 def test_a_sink_that_raises_harms_neither_the_job_nor_other_sinks(records):
@@ -110,6 +150,8 @@ set_file("/nvml.conf", open({str(node.root / "nvml.conf")!r}).read() + f"2.proce
 sent(100)
 with Monitor().phase("p") as phase:
     held = b"x" * 200 * 2**20
+    for _ in range(3):
+        if not os.fork(): time.sleep(1); os._exit(0)
     while (phase.figures["peak-host-bytes"] or 0) < len(held) or not phase.figures["peak-gpu-bytes"]: time.sleep(0.05)
     del held
     sent(400)

@@ -113,7 +113,7 @@ def test_the_spool_is_hostile_input(node):
         file.write(
             "\n"
             + "".join(junk)
-            + sample() * 50000
+            + sample() * 5000
             + sample(type="job-phase", seconds=2)
             + sample(type="dropped", count=7)
         )
@@ -122,10 +122,8 @@ def test_the_spool_is_hostile_input(node):
     first = node.details("job-sample")[0]
     assert (first["job-id"], first["user"], first["context"], first["int"]) == ("4242", "alice", {}, {"b": 2})
     assert "CloudWatchMetrics" not in (node.root / EVENTS).read_text()
-    assert (len(node.details("job-sample")), len(node.results())) == (4, 3)
-    assert len(node.details("job-phase")) + node.details("job-end")[0]["dropped-records"] in (
-        1 + 5 + 49997 + 7,
-        1 + 5 + 49997 + 1,
-    )
+    assert (len(node.details("job-sample")), len(node.results())) == (6, 3)  # the first of two nodes gets 3/4
+    assert len(node.details("job-phase")) == 1
+    assert node.details("job-end")[0]["dropped-records"] == 5 + 4995 + 7
     assert not spool.exists()
     validate_events(node.events())

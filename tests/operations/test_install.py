@@ -124,10 +124,19 @@ def test_doctor_names_each_problem_with_its_fix(node):
     assert result.returncode == 1
     assert all(problem["fix"] for problem in problems)
     for words in (
-        "mdoe: unknown key", "'region' is a required property", "95_slurm_hooks is not installed", "README, fail, and drain",
-        "Prolog does not name", "lacks Alloc", "PrologEpilogTimeout can kill", "covers static nodes", "events does not exist",
-        "the brake sees one node", "DRIVER_NOT_LOADED", "never run",
-    ):  # fmt: skip
+        "mdoe: unknown key",
+        "'region' is a required property",
+        "95_slurm_hooks is not installed",
+        "README, fail, and drain",
+        "Prolog does not name",
+        "lacks Alloc",
+        "PrologEpilogTimeout can kill",
+        "covers static nodes",
+        "events does not exist",
+        "the brake sees one node",
+        "DRIVER_NOT_LOADED",
+        "never run",
+    ):
         assert any(words in problem["message"] for problem in problems), words
 
 
