@@ -48,7 +48,10 @@ def identify(root: str, platform: str, ask_ec2: Callable[[], dict[str, str]]) ->
     short_hostname = hostname.partition(".")[0]
     spec_path = root + parallelcluster.SPEC_PATH
     if platform == PARALLELCLUSTER or os.path.lexists(spec_path):
-        spec = parallelcluster.get_node_spec_from_file(spec_path)
+        if slurm_name or os.path.lexists(spec_path):
+            spec = parallelcluster.get_node_spec_from_file(spec_path)
+        else:  # head and login nodes have none, and that is no error
+            spec = parallelcluster.spec_filled_with(parallelcluster.UNREADABLE)
         name = slurm_name or _known(spec, "compute", "name") or read_word(root + parallelcluster.NODENAME_PATH)
         return Node(platform, spec, name or short_hostname)
 

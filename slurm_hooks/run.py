@@ -21,6 +21,7 @@ from slurm_hooks.text import describe
 
 _SECONDS_FOR_CALLS = 8  # of the time for acting; the rest is for lingering
 _MIN_ACTING_SECONDS = 20
+_LEAST_READING_SECONDS = 5
 
 
 class Run:
@@ -45,6 +46,9 @@ class Run:
         self.log = TextLog(paths.machine(paths.TEXT_LOG), hook, self.job_id)
         self.publisher = publisher_for(self.node.spec, EventFile(paths.machine(paths.EVENTS), self.problems))
         self.restart_clock(self.started)
+        # Waiting for a hung shared config must not leave a short deadline with no time to read the node.
+        least = Deadline(min(self.settings["deadline_seconds"], _LEAST_READING_SECONDS))
+        self.reading_deadline.at = max(self.reading_deadline.at, least.at)
 
     def restart_clock(self, start: float | None = None) -> None:
         """Set the two deadlines: for reading the node, and for the whole run."""

@@ -73,7 +73,9 @@ def test_on_other_slurm_the_partition_is_the_queue(make_machine):
     node.configure('[queue.debug]\nmode = "observe"')
     node.set(3, remapped_rows="0 9 0 1")
 
-    assert (node.prolog(PARTITION="debug"), node.periodic(), node.slurm_calls()) == (0, 0, [])
+    assert node.prolog(PARTITION="debug") == 0
+    node.reboot()
+    assert (node.periodic(), node.slurm_calls()) == (0, [])
     assert node.prolog(PARTITION="gpu") == 1
 
 

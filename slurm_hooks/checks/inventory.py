@@ -102,6 +102,8 @@ def gpu_count(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
     should_have = context.settings.get("expected_gpus", max(len(on_bus or []), len(known), expected or 0))
     if len(gpus) < should_have:
         seen = f"NVML shows {len(gpus)} of {counted(should_have, 'GPU')}"
+        if snapshot.get("in_a_job") and len(on_bus or []) >= should_have:
+            raise Unread(f"{seen}, but inside a job the GPUs of others are hidden; run this outside it")
         absent = sorted({*(on_bus or []), *known} - {gpu.get("pci") for gpu in gpus})
         if absent and all(gpu.get("pci") for gpu in gpus):
             for address in absent:

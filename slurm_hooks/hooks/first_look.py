@@ -25,6 +25,9 @@ class FirstLook:
         snapshot.boot_id = run.state.boot_id
         with suppress(OSError, ValueError, IndexError):
             snapshot.uptime = float(read_small(paths.machine("/proc/uptime")).split()[0])
+        with suppress(OSError):
+            cgroups = read_small(paths.machine("/proc/self/cgroup"))
+            snapshot.in_a_job = "/job_" in cgroups or "/step_" in cgroups
         inventory = run.state.instance.read("inventory")
         snapshot.known_gpus, snapshot.efa_seen = inventory.get("gpus", []), inventory.get("efas", 0)
 

@@ -165,6 +165,10 @@ def test_other_writers_count_for_nothing(prefix):
     assert judged(f"[ 1.0] Linux version 6\n{prefix}{XID}79, text\n")["verdict"] == "pass"
 
 
+def test_an_xid_behind_an_unknown_prefix_is_not_a_pass():
+    assert judged(f"[ 1.0] Linux version 6\nn1 | [ 2.0] {XID}79, text\n")["verdict"] == "unknown"
+
+
 def test_rotated_logs_in_any_order():
     older, newer = (
         f"Mar  {day} 10:00:00 a kernel: {change_of_action(*change)}" for day, change in ((1, (0, 1)), (2, (1, 0)))

@@ -156,6 +156,20 @@ def test_a_dead_gpu_is_named_and_hides_no_other(node, answers, code):
     assert failures[code] == {"index": 3, "uuid": node.uuid(3), "pci": node.pci(3)}
 
 
+@pytest.mark.parametrize("answer", ["!3", "!4", "!13"])
+def test_nvml_that_does_not_start_is_never_a_pass(node, answer):
+    node.set(init=answer)
+
+    assert node.check()["verdict"] == "unknown"
+
+
+def test_gpus_that_a_jobs_cgroup_hides_are_not_missing(node):
+    node.set(count=2)
+    node.write("proc/self/cgroup", "0::/system.slice/slurmstepd.scope/job_7/step_0/user/task_0\n")
+
+    assert node.check()["verdict"] == "unknown"
+
+
 def test_a_gpu_on_the_bus_that_nvml_lacks_is_named(node):
     node.set(count=7)
 

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
-from tests.support.machine import EVENTS, SCRIPTS, STATE, TELEMETRY, TEXT_LOG, codes, wait_for
+from tests.support.machine import EVENTS, SCRIPTS, STATE, TELEMETRY, TEXT_LOG, THOUSAND_JOBS, codes, wait_for
 from tests.support.schemas import validate_events
 
+pytestmark = pytest.mark.slow
 WORN = {"remapped_rows": "0 9 0 1"}
 
 
@@ -33,9 +34,10 @@ def test_a_disk_that_takes_no_writes(node, disk):
     var = node.root / "var"
     var.mkdir()
     # The last page of the events file has room for part of a line.
-    fill = f"mkdir -p {var}/log/parallelcluster && printf '%3999s\\n' {{}} >{node.root / EVENTS}; cat /dev/zero >{var}/fill"
+    events = node.root / EVENTS
+    fill = f"mkdir -p {events.parent} && printf '%3999s\\n' {{}} >{events}; cat /dev/zero >{var}/fill"
     spoil = fill if disk == "full" else f"mount -o remount,ro {var}"
-    script = f"mount -t tmpfs -o size=64k none {var} && {spoil}; {SCRIPTS['prolog']}; code=$?; tail -c 3 {node.root / EVENTS}; exit $code"
+    script = f"mount -t tmpfs -o size=64k none {var} && {spoil}; {SCRIPTS['prolog']}; s=$?; tail -c 3 {events}; exit $s"
 
     def prolog():
         environment = {**node.environment, **node.job_environment(), "PATH": needs.SEARCH_PATH}
@@ -67,13 +69,14 @@ def test_corrupt_state(node, damage):
 
 
 def test_kill_9_at_any_moment(node):
+    node.prolog()
     started = time.monotonic()
     node.prolog()
     whole = time.monotonic() - started
     for step in range(1, 21):
         node.xid(63)
         hook = node.start("prolog" if step % 2 else "epilog", job=step)
-        time.sleep(whole * step / 30)
+        time.sleep(whole * step / 20)
         os.killpg(hook.pid, signal.SIGKILL)
         hook.communicate()
 
@@ -81,7 +84,6 @@ def test_kill_9_at_any_moment(node):
     validate_events(node.events())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [False, True])
 def test_64_hooks_at_once(node, faulty):
     node.configure(
@@ -121,18 +123,38 @@ def test_a_stuck_gpu_hides_no_other_and_fails_only_when_it_stays_stuck(node):
     assert node.check()["verdict"] == "pass"
 
 
-def test_a_hung_shared_folder(node, library, tmp_path):
-    source = Path(__file__).parents[1] / "support/hung_folder.c"
+def test_a_fault_read_before_a_gpu_sticks_still_counts(node):
+    node.configure("deadline_seconds = 4")
+    node.set(3, temperature="hang", **WORN)
+
+    assert (node.prolog(), node.actions()) == (1, [("replace", "taken")])
+
+
+def test_a_reboot_that_cannot_be_recorded_becomes_a_hold_and_condemns_nothing(node):
+    node.write(STATE, "a file in the folder's place")
+    node.set(3, ecc_uncorrected=1)
+
+    assert (node.prolog(), node.actions()) == (1, [("hold", "taken")])
+    assert "CONDEMNED" not in node.cli("ledger", "list").stdout
+
+
+@pytest.fixture
+def preload(tmp_path):
+    source = Path(__file__).parents[1] / "support/preload.c"
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-Wall", "-Werror", source, "-o", tmp_path / "hung.so", "-ldl"], check=True
+        ["cc", "-shared", "-fPIC", "-Wall", "-Werror", source, "-o", tmp_path / "lib.so", "-ldl"], check=True
     )
+    return str(tmp_path / "lib.so")
+
+
+def test_a_hung_shared_folder(node, preload):
     node.write(
         "opt/slurm/etc/slurm-hooks.toml",
         'linger_seconds = 0\nledger.timeout_seconds = 1\n[findings]\n"xid.63" = "ignore"',
     )
     node.periodic()
     node.xid(63)
-    node.environment.update(LD_PRELOAD=str(tmp_path / "hung.so"), HUNG_FOLDER=f"{node.root}/opt/slurm/etc")
+    node.environment.update(LD_PRELOAD=preload, HUNG_FOLDER=f"{node.root}/opt/slurm/etc")
     assert (node.prolog(), node.results()[-1]["verdict"]) == (0, "pass")
     assert "its last content serves" in node.errors()[0]
 
@@ -142,22 +164,20 @@ def test_a_hung_shared_folder(node, library, tmp_path):
     assert (node.prolog(), node.actions()) == (1, [("hold", "taken")])
 
 
-def test_a_clock_that_jumps(node):
-    faketime = subprocess.check_output([needs.program("faketime"), "now", "printenv", "LD_PRELOAD"], text=True).strip()
+def test_a_clock_that_jumps(node, preload):
+    def at(years):
+        return {"LD_PRELOAD": preload, "CLOCK_SHIFT": str(years * 365 * 86400)}
 
-    def at(offset):
-        return {"LD_PRELOAD": faketime, "FAKETIME": offset, "DONT_FAKE_MONOTONIC": "1"}
-
-    assert (node.hook("prolog", at("+10y")), node.hook("epilog", at("-10y"))) == (0, 0)
+    assert (node.hook("prolog", at(10)), node.hook("epilog", at(-10))) == (0, 0)
     assert 0 < node.details("job-end")[0]["duration-seconds"] < 600
     assert node.events()[-1]["datetime"] < node.events()[0]["datetime"]
 
     node.xid(79)
-    node.hook("prolog", at("+1y"))
+    node.hook("prolog", at(1))
     node.reboot()
     node.set_slurm()
     node.xid(79)
-    node.hook("prolog", at("-1y"))
+    node.hook("prolog", at(-1))
     assert node.actions() == [("reboot", "taken"), ("replace", "taken")]
 
 
@@ -207,21 +227,12 @@ def test_links_and_fifos_at_every_path_that_we_write(node, planted):
     assert victim.read_text() == "untouched"
 
 
-@pytest.mark.slow
 def test_a_thousand_jobs_leave_no_growing_state(make_machine):
-    """In one process, to spare two thousand starts of Python. One job in ten gets no epilog."""
     node = make_machine("c7i.large")
-    code = """if True:
-        import os, sys
-        from slurm_hooks.hooks.entry import Run, finding_codes, run_hook
-        for job in range(int(sys.argv[1]), int(sys.argv[2])):
-            os.environ["SLURM_JOB_ID"] = str(job)
-            for hook in ("prolog", "epilog")[: 2 if job % 10 else 1]:
-                run_hook(Run(hook, True, finding_codes))"""
-
     subprocess.run(
-        [sys.executable, "-c", code, "1", "1001"], env={**node.environment, **node.job_environment()}, check=True
+        [sys.executable, "-c", THOUSAND_JOBS], env={**node.environment, **node.job_environment()}, check=True
     )
+
     left = [path for top in (STATE, "run") for path in (node.root / top).rglob("*") if path.is_file()]
     assert (len(node.details("job-end")), node.errors()) == (900, [])
     assert len(left) < 2 * 64 + 16

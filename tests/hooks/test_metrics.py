@@ -33,22 +33,25 @@ def test_node_exporter_serves_the_textfile(node):
 
 
 def test_the_alert_rules_fire(tmp_path):
+    (tmp_path / "rules.yml").write_text((REPOSITORY / "deploy/prometheus-alerts.yml").read_text())
     (tmp_path / "test.yml").write_text(
-        f"""
-rule_files: [{REPOSITORY}/deploy/prometheus-alerts.yml]
+        """
+rule_files: [rules.yml]
+evaluation_interval: 1m
 tests:
-  - input_series:
-      - {{series: 'slurm_hooks_findings{{instance="a",status="fail",code="xid.79"}}', values: 1x70}}
-      - {{series: 'slurm_hooks_findings{{instance="a",status="warn",code="xid.63"}}', values: 1x70}}
-      - {{series: 'slurm_hooks_verdict{{instance="a",verdict="unknown"}}', values: 1x70}}
-      - {{series: 'slurm_hooks_config_broken{{instance="a"}}', values: 1x70}}
-      - {{series: 'slurm_hooks_last_run_timestamp_seconds{{instance="a",hook="prolog"}}', values: 0x70}}
-      - {{series: 'slurm_hooks_last_run_timestamp_seconds{{instance="b",hook="prolog"}}', values: 0x70}}
-      - {{series: 'slurm_hooks_last_run_timestamp_seconds{{instance="b",hook="health-check"}}', values: 0+60x70}}
+  - interval: 1m
+    input_series:
+      - {series: 'slurm_hooks_findings{instance="a",status="fail",code="xid.79"}', values: 1x70}
+      - {series: 'slurm_hooks_findings{instance="a",status="warn",code="xid.63"}', values: 1x70}
+      - {series: 'slurm_hooks_verdict{instance="a",verdict="unknown"}', values: 1x70}
+      - {series: 'slurm_hooks_config_broken{instance="a"}', values: 1x70}
+      - {series: 'slurm_hooks_last_run_timestamp_seconds{instance="a",hook="prolog"}', values: 0x70}
+      - {series: 'slurm_hooks_last_run_timestamp_seconds{instance="b",hook="prolog"}', values: 0x70}
+      - {series: 'slurm_hooks_last_run_timestamp_seconds{instance="b",hook="health-check"}', values: 0+60x70}
     promql_expr_test:
-      - expr: count by (instance) (ALERTS{{alertstate="firing"}})
+      - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 65m
-        exp_samples: [{{labels: '{{instance="a"}}', value: 5}}]
+        exp_samples: [{labels: '{instance="a"}', value: 5}]
 """
     )
     result = subprocess.run(

@@ -65,6 +65,7 @@ OURS = "slurm-hooks: earlier"
             for flags in ("MIXED+PLANNED", "IDLE+RESERVED", "UNKNOWN")
         ),
         ([WORN], Situation(PC, node=state("IDLE", "an old reason")), "replace", "drain", "", True),
+        ([WORN], Situation(PC, node=state("MIXED+REBOOT_REQUESTED")), "replace", "drain", "", True),
         ([WORN], Situation(PC, node=None), "replace", "drain", NO_ANSWER, True),
         ([RESET], Situation(PC, node=state("IDLE+DRAIN", "new fans")), "reboot", "reboot", NOT_OURS, False),
         ([WORN], Situation(PC, node=state("DOWN", "Not responding")), "replace", "drain", NOT_OURS, False),

@@ -125,3 +125,30 @@ def test_by_hand_the_hooks_act_and_print(node):
 
     assert (result.returncode, "Verdict: fail, remedy replace" in result.stdout) == (1, True)
     assert changes(node)[0][:3] == ["update", "nodename=gpu-st-p5-3", "state=drain"]
+
+
+def test_a_drain_that_our_cancel_lifted_is_put_back_even_if_slurm_fails_in_between(node):
+    node.xid(79)
+    node.periodic()
+    node.cli("clear")
+    node.set_slurm(state="MIXED+DRAIN+REBOOT_REQUESTED", reason="new fans", refuses=["update"])
+    node.periodic()
+    assert node.slurm_node() == ("MIXED", "")
+
+    node.set_slurm(state="MIXED")
+    node.periodic()
+    assert node.slurm_node() == ("IDLE+DRAIN", "new fans")
+
+
+def test_our_reboot_gives_way_only_to_a_drain_that_slurm_takes(node):
+    node.xid(79)
+    node.periodic()
+    rebooting = node.slurm_node()
+    node.set(3, **WORN)
+    node.set_slurm(state=rebooting[0], reason=rebooting[1], refuses=["update"])
+    assert (node.epilog(), node.slurm_node()) == (0, rebooting)
+
+    node.set_slurm(state=rebooting[0], reason=rebooting[1])
+    node.periodic()
+    assert node.slurm_node()[0] == "IDLE+DRAIN"
+    assert "cancel_reboot" in [call[0] for call in node.slurm_calls()]

@@ -30,7 +30,7 @@ if arguments[0] == "--oneliner":
 if arguments[0] == "reboot":
     node.update(state="MIXED+DRAIN+REBOOT_REQUESTED", reason=values["reason"])
 elif arguments[0] == "cancel_reboot":
-    node["state"] = node["state"].replace("+REBOOT_REQUESTED", "")
+    node.update(state="MIXED", reason="")  # whoever made the drain
 elif values.get("state") == "resume":
     node.update(state="IDLE", reason="")
 elif "state" in values:
