@@ -1,12 +1,13 @@
 """What a healthy prolog costs, as a whole process from the installed script. Run: python -m benchmarks.prolog"""
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.measure import cost, medians, report
 from tests.support import nvml
-from tests.support.machine import Machine
+from tests.support.machine import THOUSAND_JOBS, Machine
 
 FLOOR = """
 import pynvml
@@ -28,6 +29,13 @@ def installed(folder, library, instance_type, efas=0, delay_us=0):
     return node
 
 
+def age(node):
+    subprocess.run(
+        [sys.executable, "-c", THOUSAND_JOBS], env={**node.environment, **node.job_environment()}, check=True
+    )
+    return node
+
+
 def prolog(node):
     script = node.root / "opt/slurm/etc/scripts/prolog.d/95_slurm_hooks"
     return [script], {**node.environment, **node.job_environment()}
@@ -39,6 +47,7 @@ def main():
         library = nvml.build(folder / "lib")
         nodes = {
             "8 GPUs": installed(folder / "a", library, "p5.48xlarge"),
+            "aged": age(installed(folder / "f", library, "p5.48xlarge")),
             "32 EFAs": installed(folder / "b", library, "p5.48xlarge", efas=32),
             "no GPU": installed(folder / "c", library, "c7i.large"),
             "8 slow": installed(folder / "d", library, "p5.48xlarge", delay_us=5000),
@@ -55,6 +64,7 @@ def main():
         report("Prolog, 8 GPUs", seconds["8 GPUs"] * 1000, "ms")
         report("  against importing pynvml and 25 queries on each GPU", seconds["8 GPUs"] / seconds["floor"], "x", 1.2)
         report("  the same with 32 EFAs", seconds["32 EFAs"] / seconds["floor"], "x", 1.5)
+        report("  after a thousand jobs, against a new node", seconds["aged"] / seconds["8 GPUs"], "x")
         report("  peak memory of its largest process", cost(*commands["8 GPUs"]).mebibytes, "MiB", 30)
         report("Prolog, no GPU, against python -I -c pass", seconds["no GPU"] / seconds["python"], "x", 4.5)
         report("With 5 ms added to each NVML call, 8 GPUs against 1", seconds["8 slow"] / seconds["1 slow"], "x", 2)

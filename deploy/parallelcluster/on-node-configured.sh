@@ -1,9 +1,10 @@
 #!/bin/sh
 # ParallelCluster OnNodeConfigured action for compute nodes: install slurm-hooks on the node's own disk.
 #
-#   on-node-configured.sh PACKAGE [observe|enforce] [more options of `slurm-hooks install`]
+#   on-node-configured.sh PACKAGE [observe|enforce|shared] [more options of `slurm-hooks install`]
 #
 # PACKAGE is a wheel's s3:// URL, or anything that pip takes: a path, or a git+https:// URL.
+# `shared` leaves the mode to /opt/slurm/etc/slurm-hooks.toml, one switch for the whole cluster.
 # It always exits 0, since ParallelCluster shuts down a node whose action fails.
 root=${SLURM_HOOKS_ROOT:-}
 venv=$root/opt/slurm-hooks/venv
@@ -21,6 +22,7 @@ install_hooks() {
     package=${1:?give the package as the first argument}
     mode=${2:-observe}
     shift $(($# < 2 ? $# : 2))
+    [ "$mode" = shared ] || set -- --mode "$mode" "$@"
     umask 022
     [ -x "$venv/bin/pip" ] || make_venv || return
     case $package in s3://*)
@@ -29,7 +31,7 @@ install_hooks() {
         ;;
     esac
     timeout 600 "$venv/bin/pip" install --quiet "$package" &&
-        timeout 180 "$venv/bin/slurm-hooks" install --mode "$mode" "$@"
+        timeout 180 "$venv/bin/slurm-hooks" install "$@"
 }
 
 (install_hooks "$@") || echo "slurm-hooks was NOT installed; this node runs jobs unchecked" >&2
