@@ -18,7 +18,7 @@ SNAPSHOT_VERSION = 1
 NOT_READ = "not in what was read"
 
 # Errors which mean that a reading does not exist here. After any other, it should have been readable.
-_DOES_NOT_APPLY = frozenset(
+DOES_NOT_APPLY = frozenset(
     [NOT_READ, "NOT_SUPPORTED", "FUNCTION_NOT_FOUND", "ARGUMENT_VERSION_MISMATCH", "INVALID_ARGUMENT"]
 )
 
@@ -56,7 +56,7 @@ class Readings:
 
     def _unread(self, name: str) -> Unread:
         cause = self.errors.get(name) or self.errors.get("*", NOT_READ)
-        return Unread(cause, applies=cause not in _DOES_NOT_APPLY)
+        return Unread(cause, applies=cause not in DOES_NOT_APPLY)
 
     if not TYPE_CHECKING:  # so that mypy still catches a misspelt reading
 

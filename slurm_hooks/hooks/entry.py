@@ -88,7 +88,7 @@ def _tell_of_broken_config(run: Run) -> None:
         with run.state.boot.edit("config_errors") as memory:
             is_news, memory["told"] = memory.get("told") != errors, errors
         if errors and is_news:
-            from slurm_hooks.remedies.people import tell_operator
+            from slurm_hooks.remedies.announce import tell_operator
 
             tell_operator(run, "config", "The config is broken, so the hooks only observe", {"errors": errors})
 

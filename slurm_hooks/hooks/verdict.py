@@ -79,7 +79,8 @@ def respond(run: Run, snapshot: Snapshot, report: Report, ending: roster.Entry |
                 after_a_clean_run(run, report, may_resume=run.hook == HEALTH_CHECK)
         return
 
-    from slurm_hooks.remedies.response import AffectedJob, Response
+    from slurm_hooks.remedies.jobs import AffectedJob
+    from slurm_hooks.remedies.response import Response
 
     entries = {job_id: entry for job_id, entry in roster.jobs(run).items() if job_id != run.job_id}
     if ending and run.job:

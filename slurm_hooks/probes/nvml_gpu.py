@@ -11,7 +11,7 @@ import pynvml
 
 from node_spec.hardware import gpu_model
 from slurm_hooks.probes import pci
-from slurm_hooks.snapshot import FABRIC_IN_PROGRESS, HARDWARE_SLOWDOWN_BITS
+from slurm_hooks.snapshot import DOES_NOT_APPLY, FABRIC_IN_PROGRESS, HARDWARE_SLOWDOWN_BITS
 
 # Field ids from nvml.h. Ids from 251 on were renumbered between drivers, so none of those is used.
 _PLAIN_FIELDS = {
@@ -32,7 +32,6 @@ _ERROR_NAMES: dict[int, str] = {
     code: name.removeprefix("NVML_ERROR_") for name, code in vars(pynvml).items() if name.startswith("NVML_ERROR_")
 }
 WORTH_A_RETRY = frozenset(["UNKNOWN", "NOT_READY", "TIMEOUT"])
-_ABSENT = frozenset(["NOT_SUPPORTED", "INVALID_ARGUMENT", "FUNCTION_NOT_FOUND", "ARGUMENT_VERSION_MISMATCH"])
 _MAX_LINKS_TO_PROBE = 18
 _VIRTUALIZATION_VGPU = 2
 
@@ -224,7 +223,7 @@ class GpuReader:
                 # A link asleep to save power is healthy, and only the field tells it from a dead one.
                 states.append(bool(self._ask("GetNvLinkState", link) or self._field_or((_LINK_STATE, link), 0)))
             except pynvml.NVMLError as error:
-                if error_name(error) not in _ABSENT:
+                if error_name(error) not in DOES_NOT_APPLY:
                     raise
                 states.append(None)
         if all(state is None for state in states):
@@ -301,6 +300,6 @@ def _first_supported(*attempts: Callable[[], Any]) -> Any:
         try:
             return attempt()
         except (pynvml.NVMLError, AttributeError) as error:
-            if error_name(error) not in _ABSENT:
+            if error_name(error) not in DOES_NOT_APPLY:
                 raise
     return attempts[-1]()

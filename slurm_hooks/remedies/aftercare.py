@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from slurm_hooks.model import PASS, SKIP, WARN, Report
-from slurm_hooks.remedies import people
-from slurm_hooks.remedies.announce import FAILED, TAKEN, publish_action
+from slurm_hooks.remedies.announce import FAILED, TAKEN, publish_action, tell_operator
 from slurm_hooks.remedies.decision import is_ours
 from slurm_hooks.remedies.slurm import NodeState, Slurm
 from slurm_hooks.run import Run
@@ -77,4 +76,4 @@ def _cleared(failed_checks: list[str], report: Report) -> bool:
 
 
 def _announce(run: Run, action: str, outcome: str, cause: str) -> None:
-    people.tell_operator(run, "action", *publish_action(run, action, outcome, cause, {}))
+    tell_operator(run, "action", *publish_action(run, action, outcome, cause, {}))

@@ -1,15 +1,20 @@
-"""The `compute-node-action` event: one for each action taken, failed or withheld."""
+"""Say what was done: an event for each action taken, failed or withheld, and a notice to the operator."""
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
+from slurm_hooks.commands import Command
 from slurm_hooks.events.publisher import ERROR, WARNING
 from slurm_hooks.remedies.decision import BRAKED, Decision
 from slurm_hooks.run import Run
+from slurm_hooks.text import one_line
 
 ACTION_EVENT = "compute-node-action"
 TAKEN, FAILED, WITHHELD = "taken", "failed", "withheld"
+NOTICE_VERSION = 1
+_NOTIFY_SECONDS = 5
 
 
 def decision_facts(decision: Decision) -> dict[str, Any]:
@@ -42,3 +47,24 @@ def publish_action(
     run.publisher.publish_event(level, ACTION_EVENT, message, detail=detail)
     run.log.write(level, " - ".join(filter(None, [message, facts.get("why"), facts.get("reason")])))
     return message, detail
+
+
+def tell_operator(run: Run, kind: str, message: str, detail: dict[str, Any]) -> None:
+    """Give a notice of kind `action`, `brake` or `config` to the notify command, if there is one."""
+    if "notify_command" not in run.settings:
+        return
+    notice = {
+        "version": NOTICE_VERSION,
+        "kind": kind,
+        "datetime": run.publisher.timestamp(),
+        "cluster-name": run.node.cluster,
+        "node": run.node.name,
+        "instance-id": run.node.instance_id,
+        "message": message,
+        "detail": detail,
+    }
+    with run.step("Notify"):
+        limit = run.deadline.within(_NOTIFY_SECONDS)
+        finished = Command(run.settings["notify_command"], limit, stdin=json.dumps(notice) + "\n").wait()
+        if finished.exit_code:
+            raise OSError(f"notify_command exited {finished.exit_code}: {one_line(finished.output.strip(), 300)}")

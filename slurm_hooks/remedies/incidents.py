@@ -10,7 +10,8 @@ from slurm_hooks.ledger.backend import Record
 from slurm_hooks.ledger.records import ACTIONS, INCIDENTS, JOBS, Ledger, key_of
 from slurm_hooks.model import REPLACE, Finding
 from slurm_hooks.remedies import brake
-from slurm_hooks.remedies.decision import CONDEMNED_CODE, Decision
+from slurm_hooks.remedies.decision import CONDEMNED_CODE, REPORT, Decision
+from slurm_hooks.remedies.jobs import AffectedJob
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 
@@ -93,7 +94,7 @@ class Scribe:
         if culprits:
             self._use(work)
 
-    def record_outcome(self, action: Record | None, jobs: list[Record]) -> None:
+    def record_outcome(self, action: Record | None, decision: Decision, jobs: list[AffectedJob]) -> None:
         """What was done to the node, and what that meant for each job on it."""
         node = self._run.node
 
@@ -101,8 +102,17 @@ class Scribe:
             if action:
                 ledger.add(ACTIONS, key_of(node.instance_id, time.time_ns()), {**self._origin, **action})
             for job in jobs:
-                key = key_of(job["job_id"], job["attempt"], node.name, self._run.state.boot_id[:8])
-                ledger.add(JOBS, key, {**self._origin, **job})
+                note = {
+                    "job_id": job.id,
+                    "attempt": job.attempt,
+                    "effect": job.effect,
+                    "software": job.failure.software,
+                    "action": decision.action if decision.refuses_job else REPORT,
+                    "incident": self.incident_id(job.failure),
+                    "finding": job.failure.to_json(),
+                }
+                key = key_of(job.id, job.attempt, node.name, self._run.state.boot_id[:8])
+                ledger.add(JOBS, key, {**self._origin, **note})
 
         if action or jobs:
             self._use(work)

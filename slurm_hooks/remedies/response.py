@@ -3,34 +3,27 @@
 from __future__ import annotations
 
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from node_spec.node import PARALLELCLUSTER
 from slurm_hooks.deadline import Deadline
-from slurm_hooks.model import EPILOG, FAIL, PROLOG, REBOOT, REPLACE, Finding, Report
-from slurm_hooks.remedies import brake, people
-from slurm_hooks.remedies import decision as policy
+from slurm_hooks.model import EPILOG, FAIL, PROLOG, REBOOT, REPLACE, Report
+from slurm_hooks.remedies import brake, jobs
 from slurm_hooks.remedies.aftercare import (
     cancel_reboot_under_anothers_drain,
     forget_reboot,
     reboot_is_pending,
 )
-from slurm_hooks.remedies.announce import FAILED, TAKEN, WITHHELD, decision_facts, publish_action
-from slurm_hooks.remedies.decision import ALREADY_SHOWN, DRAIN, NO_ANSWER, Decision, Situation, decide
+from slurm_hooks.remedies.announce import FAILED, TAKEN, WITHHELD, decision_facts, publish_action, tell_operator
+from slurm_hooks.remedies.decision import ALREADY_SHOWN, DRAIN, NO_ANSWER, NOT_OURS, Decision, Situation, decide
 from slurm_hooks.remedies.incidents import Scribe
+from slurm_hooks.remedies.jobs import AffectedJob
 from slurm_hooks.remedies.slurm import NodeState, Slurm
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 from slurm_hooks.text import describe
 
 _REBOOT_INTERVAL_SECONDS = 24 * 3600
-
-
-class AffectedJob(NamedTuple):
-    id: str
-    attempt: int
-    failure: Finding  # what went wrong under it
-    lost: bool  # it has failed, or cannot go on
 
 
 class Response:
@@ -48,7 +41,7 @@ class Response:
         self._notices: list[tuple[str, str, dict[str, Any]]] = []
         self._action_record: dict[str, Any] | None = None
 
-    def carry_out(self, running: list[AffectedJob]) -> Decision:
+    def carry_out(self, running: list[AffectedJob]) -> None:
         run = self._run
         recorded = run.state.boot.read("response").get("recorded", [])
         new = [failure for failure in self._failures if failure.key not in recorded]
@@ -61,10 +54,10 @@ class Response:
             decision, outcome = self._act(may_wait=False)
         with run.step("Notify"):
             self._tell_people(decision, running)
+        # The instance can go as soon as this hook ends, unless it is held or rebooting.
         kept = decision.request != DRAIN and (outcome == TAKEN or decision.withheld == ALREADY_SHOWN)
         if run.node.platform == PARALLELCLUSTER and not kept and (run.refusing or outcome == TAKEN):
             time.sleep(self._shipped.left(run.deadline.left() - 0.5))
-        return decision
 
     def _act(self, may_wait: bool) -> tuple[Decision, str | None]:
         """Decide and ask Slurm, one hook at a time. The outcome is None if it must wait for the evidence."""
@@ -86,7 +79,7 @@ class Response:
                 run.refusing = decision.refuses_job
             elif run.hook == EPILOG:
                 run.refusing = decision.action == REPLACE and outcome == FAILED and not self._slurm_refused
-            if run.refusing and decision.withheld != policy.NOT_OURS:
+            if run.refusing and decision.withheld != NOT_OURS:
                 memory["exited_non_zero"] = True
         return decision, outcome
 
@@ -172,46 +165,9 @@ class Response:
         self._notices.append(("action", message, self._action_record))
 
     def _tell_people(self, decision: Decision, running: list[AffectedJob]) -> None:
-        run = self._run
-        with run.state.boot.edit("told") as told:
-            running = [job for job in running if f"{job.id}.{job.attempt}" not in told.get("jobs", [])]
-            told["jobs"] = [*told.get("jobs", []), *(f"{job.id}.{job.attempt}" for job in running)][-256:]
-        effects = [(job, "hit") for job in running]
-        if run.hook == PROLOG and run.job:
-            starting = AffectedJob(run.job.id, run.job.attempt, decision.failure, False)
-            effects.insert(0, (starting, "refused" if run.refusing else "started"))
-        notes = [
-            {
-                "job_id": job.id,
-                "attempt": job.attempt,
-                "effect": effect,
-                "software": job.failure.software,
-                "action": decision.action if decision.refuses_job else policy.REPORT,
-                "incident": self._scribe.incident_id(job.failure),
-                "finding": job.failure.to_json(),
-            }
-            for job, effect in effects
-        ]
-        self._scribe.record_outcome(self._action_record, notes)
+        affected = jobs.newly_affected(self._run, decision, running)
+        self._scribe.record_outcome(self._action_record, decision, affected)
         for notice in self._notices:
-            people.tell_operator(run, *notice)
+            tell_operator(self._run, *notice)
         if decision.refuses_job and decision.withheld != NO_ANSWER:
-            for job, effect in effects:
-                try:
-                    self._tell_owner(job, effect)
-                except TimeoutError:
-                    raise
-                except OSError as error:
-                    run.report_error("Notify", error)
-
-    def _tell_owner(self, job: AffectedJob, effect: str) -> None:
-        run = self._run
-        fault = policy.drain_reason(job.failure).removeprefix(policy.REASON_PREFIX).strip()
-        what = f"was not started on {run.node.name}, which failed its check"
-        if effect == "hit":
-            what = f"was on {run.node.name} when the node had a fault"
-        people.tell_owner(self._slurm, job.id, f"{policy.REASON_PREFIX} this job {what}: {fault}")
-        if job.lost and run.settings["requeue_on_gpu_failure"]:
-            self._slurm.run("scontrol", "requeue", job.id)
-            detail = {"requeued-job-id": job.id, "finding": job.failure.to_json()}
-            people.tell_operator(run, "action", *publish_action(run, "requeue", TAKEN, "", detail))
+            jobs.tell_owners(self._run, self._slurm, affected)

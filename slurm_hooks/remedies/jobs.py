@@ -1,0 +1,70 @@
+"""What a failure means for the jobs on the node: a note in the ledger, a word to each owner, perhaps a requeue."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from slurm_hooks.model import PROLOG, Finding
+from slurm_hooks.remedies.announce import FAILED, TAKEN, publish_action, tell_operator
+from slurm_hooks.remedies.decision import REASON_PREFIX, Decision, drain_reason
+from slurm_hooks.remedies.slurm import Slurm
+from slurm_hooks.run import Run
+from slurm_hooks.text import describe
+
+_JOBS_REMEMBERED = 256
+
+
+class AffectedJob(NamedTuple):
+    id: str
+    attempt: int
+    failure: Finding
+    lost: bool  # it has failed, or cannot go on
+    effect: str = "hit"  # by a fault that arose under it; or, at its prolog, `refused` or `started`
+
+
+def newly_affected(run: Run, decision: Decision, running: list[AffectedJob]) -> list[AffectedJob]:
+    """A prolog's own job, and the running jobs that no earlier hook has dealt with."""
+    with run.state.boot.edit("told") as memory:
+        told = memory.get("jobs", [])
+        news = [job for job in running if [job.id, job.attempt] not in told]
+        memory["jobs"] = [*told, *([job.id, job.attempt] for job in news)][-_JOBS_REMEMBERED:]
+    if run.hook == PROLOG and run.job:
+        effect = "refused" if run.refusing else "started"
+        news.insert(0, AffectedJob(run.job.id, run.job.attempt, decision.failure, False, effect))
+    return news
+
+
+def tell_owners(run: Run, slurm: Slurm, jobs: list[AffectedJob]) -> None:
+    """Stops at the first timeout, which it raises."""
+    for job in jobs:
+        try:
+            _tell_owner(run, slurm, job)
+        except TimeoutError:
+            raise
+        except OSError as error:
+            if "already finished" not in str(error):  # as in an epilog; the ledger has it, for `why`
+                run.report_error("Notify", error)
+        if job.lost and run.settings["requeue_on_gpu_failure"]:
+            _requeue(run, slurm, job)
+
+
+def _tell_owner(run: Run, slurm: Slurm, job: AffectedJob) -> None:
+    """AdminComment survives a requeue; notify reaches a terminal or a running job's output."""
+    what = f"was not started on {run.node.name}, which failed its check"
+    if job.effect == "hit":
+        what = f"was on {run.node.name} when the node had a fault"
+    text = f"{REASON_PREFIX} this job {what}:{drain_reason(job.failure).removeprefix(REASON_PREFIX)}"
+    slurm.run("scontrol", "update", f"jobid={job.id}", f"admincomment={text}")
+    with suppress(OSError):  # Slurm refuses this for a batch job that has not started
+        slurm.run("scontrol", "notify", job.id, text)
+
+
+def _requeue(run: Run, slurm: Slurm, job: AffectedJob) -> None:
+    outcome, cause = TAKEN, ""
+    try:
+        slurm.run("scontrol", "requeue", job.id)
+    except OSError as error:  # only a batch job that allows it can be requeued
+        outcome, cause = FAILED, describe(error)
+    facts = {"requeued-job-id": job.id, "finding": job.failure.to_json()}
+    tell_operator(run, "action", *publish_action(run, "requeue", outcome, cause, facts))
