@@ -38,6 +38,8 @@ def find(device_type: str, cpu_workers: int) -> list[dict[str, Any]]:
         return [{"name": f"cpu:{number}", "model": "cpu", "kind": kind} for number in range(cpu_workers)]
     if not torch.cuda.is_available():
         raise OSError(f"torch {torch.__version__} finds no CUDA device")
+    # Until then the count is NVML's, which may include a GPU that CUDA cannot use. This makes no context.
+    torch.cuda.init()  # type: ignore[no-untyped-call, unused-ignore]
     found = []
     for number in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(number)

@@ -36,12 +36,12 @@ class Fleet:
         self._listener = socket.create_server(("", 0), family=family, backlog=4096, dualstack_ipv6=both)
         self.invitation = Invitation(self._listener.getsockname()[1], secrets.token_hex(16))
 
-    def gather(self, keys: Collection[str], seconds: float, launch_failure: Callable[[], str]) -> None:
-        """Wait for each node's agent to call."""
+    def gather(self, keys: Collection[str], seconds: float, failures: Callable[[], Mapping[str, str]] = dict) -> None:
+        """Wait for each node's agent to call. `failures` gives the nodes whose launcher has ended, and how."""
         limit = Deadline(seconds)
         with self._listener, selectors.DefaultSelector() as selector:
             selector.register(self._listener, selectors.EVENT_READ)
-            while len(self._lines) < len(keys) and limit.left() and not launch_failure():
+            while limit.left() and set(keys).difference(self._lines, failures()):
                 self._progress(f"starting: {len(self._lines)} of {len(keys)} nodes")
                 for ready, _ in selector.select(limit.left(_GLANCE_SECONDS)):
                     if ready.data is None:
@@ -50,8 +50,8 @@ class Fleet:
                         selector.register(line.socket, selectors.EVENT_READ, line)
                     elif self._greet(ready.data, keys):
                         selector.unregister(ready.fileobj)
-        cause = launch_failure() or f"it did not start within {seconds:g} s"
-        self.silent.update({key: cause for key in keys if key not in self._lines})
+        causes, late = failures(), f"it did not start within {seconds:g} s"
+        self.silent.update({key: causes.get(key, late) for key in keys if key not in self._lines})
 
     def _greet(self, line: Line, keys: Collection[str]) -> bool:
         """Read a caller's greeting. Says whether there is no more to wait for from it."""

@@ -18,6 +18,7 @@ from slurm_hooks import paths
 from slurm_hooks.burnin.processes import program
 from slurm_hooks.burnin.wire import INVITATION_VARIABLE, Invitation
 from slurm_hooks.config import Settings
+from slurm_hooks.deadline import Deadline
 from slurm_hooks.hostlist import hosts
 from slurm_hooks.remedies.slurm import Slurm
 from slurm_hooks.text import one_line
@@ -45,46 +46,54 @@ def under_torchrun() -> bool:
 
 
 @contextmanager
-def srun_steps(nodes: list[str], invitation: Invitation, settings: Settings) -> Iterator[Callable[[], str]]:
-    """Run an agent on each node of this job. Yields a function that says why a step has ended, if one has."""
+def srun_steps(nodes: list[str], invitation: Invitation, settings: Settings) -> Iterator[Callable[[], dict[str, str]]]:
+    """Run an agent on each node of this job. Yields a function that says, by node, how its step has ended."""
     shape = tuple(f"{prefix}_{name}" for prefix in ("SLURM", "SRUN") for name in _TASK_SHAPE)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(shape)}
     environment[INVITATION_VARIABLE] = json.dumps(invitation)
     agent = [sys.executable, "-c", _AGENT, os.path.dirname(os.path.dirname(os.path.abspath(paths.__file__)))]
-    with tempfile.TemporaryFile() as output, ExitStack() as stack:
-        steps = [
-            stack.enter_context(program([_srun(settings), *place, *_STEP_OPTIONS, *agent], output, environment))
-            for place in _placements(nodes, settings)
-        ]
+    with ExitStack() as stack:
+        steps = []
+        for its_nodes, place in _placements(nodes, settings):
+            output = stack.enter_context(tempfile.TemporaryFile())
+            step = stack.enter_context(program([_srun(settings), *place, *_STEP_OPTIONS, *agent], output, environment))
+            steps.append((its_nodes, step, output))
 
-        def failure() -> str:
-            codes = [step.returncode for step in steps if step.poll() is not None]
-            said = " ".join(os.pread(output.fileno(), 4096, 0).decode(errors="replace").split())
-            return one_line(f"srun ended with code {codes[0]}: {said}", 400) if codes else ""
+        def failures() -> dict[str, str]:
+            causes = {}
+            for its_nodes, step, output in steps:
+                if step.poll() is not None:
+                    said = " ".join(os.pread(output.fileno(), 4096, 0).decode(errors="replace").split())
+                    cause = one_line(f"srun ended with code {step.returncode}: {said}", 400)
+                    causes.update(dict.fromkeys(its_nodes, cause))
+            return causes
 
-        yield failure
-        for step in steps:
+        yield failures
+        limit = Deadline(_SECONDS_TO_LEAVE)
+        for _, step, _ in steps:
             with suppress(subprocess.TimeoutExpired):  # left to end by itself, it is not on record as cancelled
-                step.wait(_SECONDS_TO_LEAVE)
+                step.wait(limit.left())
 
 
-def _placements(nodes: list[str], settings: Settings) -> list[list[str]]:
-    """The options that give each step its nodes, and its one task there all of the job's GPUs.
+def _placements(nodes: list[str], settings: Settings) -> list[tuple[list[str], list[str]]]:
+    """Each step's nodes, and the options that give its one task on each all of the job's GPUs.
 
     A step inherits a count by node. From a count by job or by task it would get as few as one GPU on
     a node, so then it asks for what the job has there.
     """
     everywhere = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
     if not any(f"SLURM_{name}" in os.environ for name in ("GPUS", "GPUS_PER_TASK", "NTASKS_PER_GPU")):
-        return [everywhere]
+        return [(nodes, everywhere)]
     details = Slurm(settings).run("scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"])
     shares = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", details, re.MULTILINE)
     counts = {
         node: sum(map(int, re.findall(r"\bgpu[^,(]*:(\d+)\(", gres))) for names, gres in shares for node in hosts(names)
     }
     if len(set(counts.values())) == 1:
-        return [[*everywhere, f"--gres=gpu:{max(counts.values())}"]]
-    return [["--nodes=1", "--ntasks=1", f"--nodelist={node}", f"--gpus={counts.get(node, 0)}"] for node in nodes]
+        return [(nodes, [*everywhere, f"--gres=gpu:{max(counts.values())}"])]
+    return [
+        ([node], ["--nodes=1", "--ntasks=1", f"--nodelist={node}", f"--gpus={counts.get(node, 0)}"]) for node in nodes
+    ]
 
 
 def _srun(settings: Settings) -> str:

@@ -1,22 +1,27 @@
 """Which nodes to pair next, and whom the results blame. Pure: it runs nothing.
 
 One good trial clears both of its nodes. A node is blamed only if it has had no good trial, and bad
-ones with two different nodes that are cleared.
+ones with two different nodes that are cleared. A pair's speed is never its own measure: where its
+hardware has no usual speed it is held against other hardware, which can clear a node but not blame it.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 Pair = tuple[str, str]
+Kind = frozenset[str]  # of a pair
 GOOD, SLOW, WRONG, HUNG, ERROR = "good", "slow", "wrong", "hung", "error"
+DOUBTFUL = "doubtful"  # far slower than pairs that are too few, or too different, to prove it slow
 CLEARED, BLAMED, UNDECIDED = "cleared", "blamed", "undecided"
+UNCOMPARED = "uncompared"  # its values were right, and no other pair gave a speed
 _WITNESSES = 2
 _MAX_ROUNDS = 6  # reached only when suspects far outnumber the nodes that are cleared
 _BLIND_ROUNDS = 3  # enough to try every pair of four nodes
-_FEW_NODES = 4
+_FEW_NODES = 8
 
 
 class Trial(NamedTuple):
@@ -29,25 +34,25 @@ class Trial(NamedTuple):
 
 
 class Search:
-    """`kinds` gives each node's hardware. Only pairs of the same hardware are compared for speed."""
+    """`kinds` gives each node's hardware, and `gpus` how many GPUs each kind has."""
 
-    def __init__(self, kinds: Mapping[str, str], slow_percent: float) -> None:
+    def __init__(self, kinds: Mapping[str, str], slow_percent: float, gpus: Mapping[str, int] = {}) -> None:
         self.rounds = 0
         self.trials: list[Trial] = []
         self._kinds = kinds
+        self._gpus = gpus
         self._slow_share = slow_percent / 100
         self._nodes = sorted(kinds, key=kinds.__getitem__)
         self._trials_of: dict[str, list[Trial]] = {node: [] for node in kinds}
-        self._usual: dict[frozenset[str], float] = {}
+        self._usual: dict[Kind, float] = {}  # only of like nodes, where no one node was in every pair
+        self._high: dict[Kind, float] = {}  # what else a pair is held against; none while only one has a speed
         self._cleared: set[str] = set()
 
     def next_pairs(self, gone: Collection[str] = ()) -> list[Pair]:
         """The pairs to try at the same time; none when the search is over."""
         nodes = [node for node in self._nodes if node not in gone]
         partners = [node for node in nodes if node in self._cleared]
-        # Among few nodes, every pair so far may have had a slow node in it, and so have looked usual.
-        too_few = len(nodes) <= _FEW_NODES and all(self.outcome(trial) == GOOD for trial in self.trials)
-        if not partners or too_few:
+        if not partners:
             return self._untried_pairs(nodes) if self.rounds < _BLIND_ROUNDS else []
         if self.rounds >= _MAX_ROUNDS:
             return []
@@ -55,6 +60,10 @@ class Search:
         for suspect in (node for node in nodes if self._standing(node) == UNDECIDED):
             if partner := self._take_partner(suspect, partners):
                 pairs.append((partner, suspect))
+        if self.rounds < _BLIND_ROUNDS:
+            # Among few nodes, every pair so far may have had a slow node in it, and so have looked usual.
+            few = [kind for kind, count in Counter(map(self._kinds.get, nodes)).items() if count <= _FEW_NODES]
+            pairs += self._untried_pairs([node for node in partners if self._kinds[node] in few])
         return pairs
 
     def record(self, results: Mapping[Pair, dict[str, Any]]) -> None:
@@ -64,16 +73,26 @@ class Search:
             self.trials.append(trial)
             for node in pair:
                 self._trials_of[node].append(trial)
-        self._usual = self._usual_speeds()
-        self._cleared = {node for trial in self.trials if self.outcome(trial) == GOOD for node in trial.pair}
+        self._set_measures()
+        good = [trial for trial in self.trials if self.outcome(trial) == GOOD]
+        # A node that can be held against its own kind is not let off by a mixed pair's looser measure.
+        self._cleared = {
+            node
+            for trial in good
+            for node in trial.pair
+            if self._kind_of(trial) in self._usual or frozenset([self._kinds[node]]) not in self._usual
+        }
 
     def outcome(self, trial: Trial) -> str:
-        result = trial.result
+        result, kind = trial.result, self._kind_of(trial)
         if "bus_gb_s" not in result:
             return HUNG if "hung" in result else ERROR
         if result["wrong"]:
             return WRONG
-        return SLOW if result["bus_gb_s"] < self._usual[self._kind_of(trial)] * self._slow_share else GOOD
+        if result["bus_gb_s"] < self._usual.get(kind, 0) * self._slow_share:
+            return SLOW
+        # Twice the margin, since one pair may be lucky in its place on the network.
+        return DOUBTFUL if result["bus_gb_s"] < self._high.get(kind, 0) * self._slow_share**2 else GOOD
 
     def conclusion(self, node: str) -> dict[str, Any]:
         """A node's standing, and the trials behind it."""
@@ -83,7 +102,9 @@ class Search:
                 "partner": trial.partner_of(node),
                 "partner_standing": self._standing(trial.partner_of(node)),
                 "outcome": self.outcome(trial),
-                "usual_gb_s": self._usual.get(self._kind_of(trial)),
+                "usual_gb_s": (self._high if self.outcome(trial) == DOUBTFUL else self._usual).get(
+                    self._kind_of(trial)
+                ),
                 **trial.result,
             }
             for trial in self._trials_of[node]
@@ -92,24 +113,44 @@ class Search:
 
     def _standing(self, node: str) -> str:
         if node in self._cleared:
-            return CLEARED
-        return BLAMED if len(self._partners_of(node) & self._cleared) >= _WITNESSES else UNDECIDED
+            return CLEARED if self._high else UNCOMPARED
+        bad = [trial for trial in self._trials_of[node] if self.outcome(trial) not in (GOOD, DOUBTFUL)]
+        witnesses = {trial.partner_of(node) for trial in bad} & self._cleared
+        return BLAMED if len(witnesses) >= _WITNESSES else UNDECIDED
 
     def _partners_of(self, node: str) -> set[str]:
         return {trial.partner_of(node) for trial in self._trials_of[node]}
 
-    def _kind_of(self, trial: Trial) -> frozenset[str]:
+    def _kind_of(self, trial: Trial) -> Kind:
         return frozenset(self._kinds[node] for node in trial.pair)
 
-    def _usual_speeds(self) -> dict[frozenset[str], float]:
-        """The upper quartile of each node's best, which holds while most nodes are in slow pairs."""
-        best: dict[frozenset[str], dict[str, float]] = {}
+    def _set_measures(self) -> None:
+        best: dict[Kind, dict[str, float]] = {}
+        in_every_pair: dict[Kind, set[str]] = {}
         for trial in self.trials:
             if trial.result.get("wrong") == 0:
-                speeds = best.setdefault(self._kind_of(trial), {})
+                kind = self._kind_of(trial)
+                in_every_pair.setdefault(kind, set(trial.pair)).intersection_update(trial.pair)
+                speeds = best.setdefault(kind, {})
                 for node in trial.pair:
                     speeds[node] = max(speeds.get(node, 0), trial.result["bus_gb_s"])
-        return {kind: sorted(seen.values())[math.ceil(0.75 * (len(seen) - 1))] for kind, seen in best.items()}
+        # The upper quartile of each node's best, which holds while most nodes are in slow pairs.
+        upper = {kind: sorted(seen.values())[math.ceil(0.75 * (len(seen) - 1))] for kind, seen in best.items()}
+        self._usual = {kind: upper[kind] for kind in best if len(kind) == 1 and not in_every_pair[kind]}
+        self._high = {}
+        for kind, seen in best.items():
+            halves = [frozenset([half]) for half in kind]
+            if kind in self._usual:
+                self._high[kind] = max(seen.values())
+            elif all(half in self._usual for half in halves):
+                self._high[kind] = min(self._usual[half] for half in halves)
+            elif others := [other for other in best if other != kind or len(seen) > 2]:
+                # A pair with fewer GPUs may have fewer network cards in the same proportion.
+                shares = {other: min(1, self._fewest_gpus(kind) / self._fewest_gpus(other)) for other in others}
+                self._high[kind] = max(upper[other] * share for other, share in shares.items())
+
+    def _fewest_gpus(self, kind: Kind) -> int:
+        return min(self._gpus.get(half, 1) for half in kind)
 
     def _untried_pairs(self, nodes: list[str]) -> list[Pair]:
         waiting = sorted(nodes, key=lambda node: len(self._trials_of[node]))

@@ -62,12 +62,13 @@ def speeds_of(device: Device) -> dict[str, float]:
 
 
 def norms(devices: list[Device]) -> dict[str, dict[str, Any]]:
-    """By kind of device: each usual speed, and how many devices gave each digest."""
+    """By kind of device: how many there are, each usual speed, and how many devices gave each digest."""
     found = {}
     for kind in {device["kind"] for device in devices}:
         alike = [device for device in devices if device["kind"] == kind]
         speeds = [speeds_of(device) for device in alike]
         found[kind] = {
+            "count": len(alike),
             "digests": _digests(alike),
             "speeds": {name: usual(s[name] for s in speeds if name in s) for name in set().union(*speeds)},
         }
@@ -205,6 +206,8 @@ def burn_speed(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
     if not any(map(speeds_of, devices)):
         raise Unread("no speed was measured", applies=False)
     no_pass_on_cpu(snapshot)
+    if all(by_kind[device["kind"]].get("count") == 1 for device in devices):
+        raise Unread("no other GPU of its model gave a speed to compare with", applies=False)
 
 
 def _floor(device: Device, speed: str, context: Context) -> float:

@@ -50,6 +50,7 @@ NOT_OVER_EFA = Rule(
     "The job's environment is the usual cause: put aws-ofi-nccl on the library path, and check NCCL_NET.",
     software=True,
 )  # fmt: skip
+_SOUND = ("cleared", "uncompared")  # a partner with which a bad trial counts
 _BY_OUTCOME = {"wrong": WRONG, "hung": HUNG, "error": BROKEN, "slow": SLOW}  # the gravest first
 
 
@@ -65,6 +66,8 @@ def _told(trial: dict[str, Any]) -> str:
     outcome = trial["outcome"]
     if outcome == "slow":
         return f"{trial['bus_gb_s']:.3g} GB/s with {trial['partner']} (usual: {trial['usual_gb_s']:.3g})"
+    if outcome == "doubtful":
+        return f"{trial['bus_gb_s']:.3g} GB/s with {trial['partner']} (other pairs suggest {trial['usual_gb_s']:.3g})"
     if outcome == "wrong":
         return f"{counted(trial['wrong'], 'wrong value')} with {trial['partner']}"
     if outcome == "hung":
@@ -97,7 +100,9 @@ def all_reduce_within(snapshot: Snapshot, context: Context) -> Iterator[Finding]
         yield hang(snapshot, HUNG.found(f"all-reduce within the node did not end in {result['hung']:g} s"))
     elif result["wrong"]:
         yield WRONG.found(f"{counted(result['wrong'], 'wrong value')} in all-reduce within the node", **result)
-    elif typical and result["bus_gb_s"] < typical * percent_of_usual(context, "min_all_reduce_percent") / 100:
+    elif not typical:
+        raise Unread("the values were right; no like node gave a speed to compare with", applies=False)
+    elif result["bus_gb_s"] < typical * percent_of_usual(context, "min_all_reduce_percent") / 100:
         yield SLOW.found(f"{result['bus_gb_s']:.3g} GB/s within the node (usual: {typical:.3g})", **result)
     no_pass_on_cpu(snapshot)
 
@@ -113,17 +118,19 @@ def all_reduce_between(snapshot: Snapshot, context: Context) -> Iterator[Finding
     trials = preflight["trials"]
     bad = [trial for trial in trials if trial["outcome"] != "good"]
     if preflight["standing"] == "blamed":
-        witnessed = [trial for trial in bad if trial["partner_standing"] == "cleared"]
+        witnessed = [trial for trial in bad if trial["partner_standing"] in _SOUND]
         rule = next(rule for outcome, rule in _BY_OUTCOME.items() if any(t["outcome"] == outcome for t in witnessed))
         yield rule.found("; ".join(map(_told, witnessed)), trials=trials)
-    elif preflight["standing"] == "cleared":
+    elif preflight["standing"] in _SOUND:
         for trial in bad:
-            if trial["outcome"] != "slow" and trial["partner_standing"] == "cleared":
+            if trial["outcome"] not in ("slow", "doubtful") and trial["partner_standing"] in _SOUND:
                 finding = UNEXPLAINED.found(f"{_told(trial)}, and not with others", **trial)
                 yield finding._replace(status=UNKNOWN) if trial["outcome"] == "wrong" else finding
         best, floor = max(t.get("bus_gb_s", 0) for t in trials), context.limits.get("min_bus_gb_s", 0)
         if best < floor:
             yield BELOW_FLOOR.found(f"{best:.3g} GB/s with another node; the floor is {floor:g}", bus_gb_s=best)
+        if preflight["standing"] == "uncompared":
+            raise Unread("the values were right; no other pair gave a speed to compare with", applies=False)
     else:
         raise Unread("; ".join([*map(_told, bad), "no good partner was left to try"]))
     no_pass_on_cpu(snapshot)

@@ -17,6 +17,7 @@ NOT_CHECKED = Rule(
     "Something that should have been readable was not, so the checks that need it did not run.",
     "The message gives the cause. No action is taken. Without root, run the command again with sudo.",
 )  # fmt: skip
+_NO_LOAD = "not under load: the burn-in ran on the cpu"
 _EXPLANATIONS = {
     "NO_PERMISSION": "no permission to read it; this needs root",
     "NOT_SUPPORTED": "not supported here",
@@ -26,7 +27,10 @@ _EXPLANATIONS = {
 def judge(snapshot: Snapshot, settings: Settings) -> Report:
     context = Context(snapshot, settings)
     results = [_run(check, context) for check in (*CHECKS, *site_checks(snapshot))]
-    return Report(_with_causes(results, context), context.has_gpus)
+    on_cpu = snapshot.get("burn_in", {}).get("device") == "cpu"
+    if on_cpu:  # however well the passive checks went, the verdict is no pass, and each of them says why
+        results = [result._replace(cause=_NO_LOAD) if result.status == PASS else result for result in results]
+    return Report(_with_causes(results, context), context.has_gpus and not on_cpu)
 
 
 def _run(check: Check, context: Context) -> CheckResult:

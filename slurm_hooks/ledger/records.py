@@ -14,6 +14,7 @@ from slurm_hooks.ledger.folder import Folder
 
 VERSION = 1
 INCIDENTS, ACTIONS, JOBS, CONDEMNED, BRAKE = "incidents", "actions", "jobs", "condemned", "brake"
+TESTS = "tests"  # results of burn-in and preflight
 _PARALLELCLUSTER_SHARED = "/opt/parallelcluster/shared"
 
 
@@ -84,7 +85,7 @@ class Ledger:
     def forget(self, name: str) -> list[str]:
         """Remove what is known of an incident, an instance or a GPU. Returns what went."""
         removed = []
-        for kind in (CONDEMNED, INCIDENTS, ACTIONS, JOBS):
+        for kind in (CONDEMNED, INCIDENTS, ACTIONS, JOBS, TESTS):
             for record in list(self.all(kind)):
                 if name in names_of(record):
                     key = record.get("id") or key_of(record["uuid"])

@@ -16,15 +16,14 @@ from slurm_hooks.deadline import Deadline
 from slurm_hooks.hooks import verdict
 from slurm_hooks.hooks.reading import read_node
 from slurm_hooks.job import roster
-from slurm_hooks.ledger.records import Ledger, key_of
-from slurm_hooks.model import PASS, SKIP, Report
+from slurm_hooks.ledger.records import TESTS, Ledger, key_of
+from slurm_hooks.model import Report
 from slurm_hooks.operations import dcgm_diag
 from slurm_hooks.operations.gpu_holders import Holders, share_of_job
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 from slurm_hooks.text import describe
 
-TESTS = "tests"  # the kind of ledger record
 _ROOTS_READINGS = ("kernel", "condemned", "fabric_manager_running")
 
 
@@ -121,12 +120,11 @@ class NodeTest:
 
 
 def judged(snapshot: Snapshot, report: Report, device: str) -> Result:
-    """A report and its measurements, as JSON. However well the passive checks went, the CPU earns no pass."""
+    """A report and its measurements, as JSON."""
     preflight = {name: value for name, value in snapshot.get("preflight", {}).items() if name in ("standing", "trials")}
     result: dict[str, Any] = {name: value for name, value in report.to_json().items() if name != "version"}
     return {
         **result,
-        "verdict": SKIP if device == "cpu" and report.verdict == PASS else report.verdict,
         "device": device,
         "gpu_hash": snapshot.gpu_hash(),
         "burn_in": snapshot.get("burn_in", {"device": device, "devices": []}),

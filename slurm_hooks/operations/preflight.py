@@ -41,8 +41,8 @@ class Preflight:
         names = list(hosts(os.environ["SLURM_JOB_NODELIST"]))
         self._names = {name: name for name in names}
         fleet = Fleet(self._plan.timeout_seconds, self._progress)
-        with launch.srun_steps(names, fleet.invitation, self._settings) as launch_failure:
-            fleet.gather(self._names, self._plan.start_seconds, launch_failure)
+        with launch.srun_steps(names, fleet.invitation, self._settings) as failures:
+            fleet.gather(self._names, self._plan.start_seconds, failures)
             result = self._test(fleet)
             fleet.dismiss(0)
         return deliver(result)
@@ -62,7 +62,7 @@ class Preflight:
 
         with launch.shared_through_torchrun(fleet.invitation, self._plan.start_seconds), workers(own_agent):
             keys = [str(rank) for rank in range(int(os.environ["GROUP_WORLD_SIZE"]))]
-            fleet.gather(keys, self._plan.start_seconds, lambda: "")
+            fleet.gather(keys, self._plan.start_seconds)
             self._names = _torchrun_names(keys, fleet.greetings)
             # Before any node hears of a failure: torchrun then ends the others.
             exit_code = deliver(self._test(fleet))
@@ -92,12 +92,13 @@ class Preflight:
     def _slow_within(self, alone: dict[str, Message], usual: dict[str, float]) -> Iterator[str]:
         for key, answer in alone.items():
             speed = answer["burn_in"].get("all_reduce", {}).get("bus_gb_s")
-            if speed and speed < usual[_kind(answer)] * self._slow_percent / 100:
+            if speed and speed < usual.get(_kind(answer), 0) * self._slow_percent / 100:
                 yield key
 
     def _search(self, fleet: Fleet, alone: dict[str, Message]) -> Search:
         keys = {self._names[key]: key for key in self._names if key in alone and _fit_to_pair(alone[key])}
-        search = Search({name: _kind(alone[key]) for name, key in keys.items()}, self._slow_percent)
+        gpus = {_kind(answer): answer["usable"] for answer in alone.values()}
+        search = Search({name: _kind(alone[key]) for name, key in keys.items()}, self._slow_percent, gpus)
         while pairs := search.next_pairs(gone={self._names[key] for key in fleet.silent}):
             title = f"round {search.rounds + 1}"
             keyed = {pair: (keys[pair[0]], keys[pair[1]]) for pair in pairs}
@@ -154,4 +155,4 @@ def _usual_within(alone: dict[str, Message]) -> dict[str, float]:
     for answer in alone.values():
         if speed := answer["burn_in"].get("all_reduce", {}).get("bus_gb_s"):
             speeds.setdefault(_kind(answer), []).append(speed)
-    return {kind: burn_in.usual(seen) for kind, seen in speeds.items()}
+    return {kind: burn_in.usual(seen) for kind, seen in speeds.items() if len(seen) > 1}

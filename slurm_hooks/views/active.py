@@ -7,8 +7,7 @@ from typing import Any
 
 from slurm_hooks.checks.burn_in import SPEEDS, speeds_of
 from slurm_hooks.model import FAIL, SKIP, GpuRef
-from slurm_hooks.text import counted, one_line
-from slurm_hooks.views.table import table
+from slurm_hooks.text import counted, one_line, table
 
 Result = dict[str, Any]
 
@@ -70,7 +69,14 @@ def _page(result: Result, measurements: str) -> str:
         for found in node["findings"]
     ]
     findings = table(("NODE", "STATUS", "FINDING", "GPU", "MESSAGE"), rows) if rows else ""
-    return "\n\n".join(filter(None, [measurements, findings, _stages(result), _verdict(result)]))
+    return "\n\n".join(filter(None, [measurements, findings, _uncompared(result), _stages(result), _verdict(result)]))
+
+
+def _uncompared(result: Result) -> str:
+    names = [node["node"] for node in result["nodes"] if node.get("preflight", {}).get("standing") == "uncompared"]
+    if not names:
+        return ""
+    return one_line(f"The speed between {' and '.join(names)} could not be compared: no other pair gave one.")
 
 
 def _stages(result: Result) -> str:

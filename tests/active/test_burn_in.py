@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
+import multiprocessing
 import os
 import pty
 import signal
-import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,16 +18,19 @@ from click.testing import CliRunner
 from slurm_hooks.cli import main
 from tests.active.test_dcgm import DOUBLE_BIT
 from tests.support import needs
-from tests.support.machine import BIN, codes, status_of, wait_for
+from tests.support.machine import codes, status_of, wait_for
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def torch():
+def torch(monkeypatch):
     needs.module("torch")
     import torch
 
+    from slurm_hooks.burnin import devices
+
+    monkeypatch.setattr(devices, "_CPU_SIZES", devices._CPU_SIZES._replace(side=64, depth=64))
     return torch
 
 
@@ -33,6 +38,7 @@ def torch():
 def node(make_machine, library, monkeypatch):
     """A node of four GPUs, which this process and its forks take for their own."""
     machine = make_machine("g6e.12xlarge")
+    machine.configure("[thresholds]\nmin_speed_percent = 0\nmin_copy_percent = 0\nmin_cpu_speed_percent = 0\n")
     for name, value in machine.environment.items():
         monkeypatch.setenv(name, value)
     # LD_LIBRARY_PATH is read only at a program's start.
@@ -55,10 +61,11 @@ def in_use(torch, node, monkeypatch):
 
     taken = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    # As in torch, the count is NVML's until CUDA has started. Here NVML shows one more.
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    monkeypatch.setattr(torch.cuda, "init", lambda: setattr(torch.cuda, "device_count", lambda: 4))
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(Device, "__init__", take)
-    node.configure("[thresholds]\nmin_speed_percent = 0\nmin_copy_percent = 0\n")
     return taken
 
 
@@ -84,8 +91,8 @@ def after_each_call(monkeypatch, owner, name, damage):
     monkeypatch.setattr(owner, name, damaged)
 
 
-def test_the_cpu_runs_every_test_and_earns_no_pass(torch, node):
-    result = burn_in("--device", "cpu")
+def test_the_cpu_runs_every_test_and_earns_no_pass(torch, node, tmp_path):
+    result = burn_in("--device", "cpu", "--save", tmp_path / "saved.json")
 
     assert (result["verdict"], result["device"], result["findings"]) == ("skip", "cpu", [])
     assert (status_of(result, "driver"), status_of(result, "burn_products")) == ("pass", "skip")
@@ -94,6 +101,10 @@ def test_the_cpu_runs_every_test_and_earns_no_pass(torch, node):
         assert device["memory"]["tested_bytes"] > device["memory"]["total_bytes"] / 2
     assert {"memory", "copies", "products", "passive checks"} <= result["seconds"].keys()
     assert node.events() == []
+
+    again = node.cli("diagnose", tmp_path / "saved.json").stdout
+    assert "Verdict: skip" in again
+    assert "the burn-in ran on the cpu" in again
 
 
 def test_healthy_gpus_pass_and_go_to_the_ledger(node, in_use):
@@ -106,16 +117,16 @@ def test_healthy_gpus_pass_and_go_to_the_ledger(node, in_use):
     assert status_of(json.loads(node.cli("diagnose", "--json", path).stdout), "burn_products") == "pass"
 
 
-@pytest.mark.parametrize("calls", [{5}, range(10**6)], ids=["once", "always alike"])
-def test_one_flipped_bit_in_a_product_condemns_its_gpu(torch, node, in_use, monkeypatch, tmp_path, calls):
-    made = []
+def flip_a_bit(torch, monkeypatch, when):
+    """`when` is asked with the number of the product."""
+    numbers = itertools.count()
+    after_each_call(
+        monkeypatch, torch, "matmul", lambda made: when(next(numbers)) and made.view(torch.int32)[3, 4].bitwise_xor_(1)
+    )
 
-    def flip(product):
-        if in_use == ["cuda:2"] and len(made) in calls:
-            product.view(torch.int32)[3, 4] ^= 1
-        made.append(None)
 
-    after_each_call(monkeypatch, torch, "matmul", flip)
+def test_one_flipped_bit_in_a_product_condemns_its_gpu(torch, node, in_use, monkeypatch, tmp_path):
+    flip_a_bit(torch, monkeypatch, lambda number: in_use == ["cuda:2"] and number == 5)
 
     assert failures(burn_in("--act", "--save", tmp_path / "saved.json")) == [("burn.wrong_product", 2)]
     assert node.slurm_node()[1].startswith("slurm-hooks: burn.wrong_product GPU2 replace: ")
@@ -124,20 +135,27 @@ def test_one_flipped_bit_in_a_product_condemns_its_gpu(torch, node, in_use, monk
     assert codes(json.loads(node.cli("diagnose", "--json", tmp_path / "saved.json").stdout)) == ["burn.wrong_product"]
 
 
-def test_a_stuck_memory_bit_and_a_bad_copy_are_found_and_nothing_is_done_unasked(torch, node, in_use, monkeypatch):
+def test_each_fault_is_laid_to_its_gpu_and_nothing_is_done_unasked(torch, node, in_use, monkeypatch):
     def stick(gpu):
         return lambda block: in_use[:1] == [gpu] and block.numel() > 1 and block[:64].bitwise_or_(4)
 
     after_each_call(monkeypatch, torch.Tensor, "fill_", stick("cuda:1"))
     after_each_call(monkeypatch, torch.Tensor, "copy_", stick("cuda:3"))
-
-    assert set(failures(burn_in())) == {("burn.wrong_memory", 1), ("burn.wrong_copy", 3)}
-    assert (node.slurm_calls(), node.events()) == ([], [])
-
-
-def test_what_the_load_provokes_is_seen_afterwards(torch, node, in_use, monkeypatch):
+    flip_a_bit(torch, monkeypatch, lambda number: in_use == ["cuda:2"])  # always alike, so only its siblings tell
+    # What the load provokes is seen afterwards.
     after_each_call(monkeypatch, torch, "randn", lambda _: in_use == ["cuda:0"] and node.set(0, ecc_uncorrected=1))
-    assert failures(burn_in()) == [("gpu.ecc_uncorrectable", 0)]
+    dcgmi = node.program("bin/dcgmi", f"echo \"$*\" >{node.root}/asked; echo '{json.dumps(DOUBLE_BIT)}'; exit 205")
+    monkeypatch.setenv("PATH", str(dcgmi.parent), prepend=":")
+
+    assert set(failures(burn_in("--dcgm-level", 2))) == {
+        ("gpu.ecc_uncorrectable", 0),
+        ("burn.wrong_memory", 1),
+        ("dcgm.failed", 1),
+        ("burn.wrong_product", 2),
+        ("burn.wrong_copy", 3),
+    }
+    assert (node.root / "asked").read_text() == "diag -r 2 -j\n"
+    assert (node.slurm_calls(), node.events()) == ([], [])
 
 
 def test_memory_that_cannot_be_allocated_is_unknown(torch, node, monkeypatch):
@@ -172,14 +190,6 @@ def test_gpus_that_the_jobs_cgroup_hides_are_not_missing(torch, node, monkeypatc
     assert codes(burn_in("--device", "cpu", "--cpu-workers", 1)) == []
 
 
-def test_dcgmi_runs_at_the_chosen_level(node, in_use, monkeypatch):
-    dcgmi = node.program("bin/dcgmi", f"echo \"$*\" >{node.root}/asked; echo '{json.dumps(DOUBLE_BIT)}'; exit 205")
-    monkeypatch.setenv("PATH", str(dcgmi.parent), prepend=":")
-
-    assert failures(burn_in("--dcgm-level", 2)) == [("dcgm.failed", 1)]
-    assert (node.root / "asked").read_text() == "diag -r 2 -j\n"
-
-
 def descendants(pid):
     with contextlib.suppress(OSError):
         for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
@@ -191,18 +201,26 @@ def is_running(pid):
     return os.path.exists(f"/proc/{pid}/exe")
 
 
-def test_a_terminal_shows_progress_and_ctrl_c_leaves_nothing(node):
-    needs.module("torch")
+def test_a_terminal_shows_progress_and_ctrl_c_leaves_nothing(torch, node):
     screen, terminal = pty.openpty()
-    command = [BIN / "slurm-hooks", "burn-in", "--device", "cpu", "--seconds", "600"]
-    with subprocess.Popen(command, stderr=terminal) as process, open(screen, "rb", 0) as shown:
-        os.close(terminal)
+
+    def command():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.dup2(terminal, 2)
+        with open(2, "w") as sys.stderr:
+            main(["burn-in", "--device", "cpu", "--seconds", "600"])
+
+    process = multiprocessing.get_context("fork").Process(target=command)  # a new Python would load torch again
+    process.start()
+    os.close(terminal)
+    with open(screen, "rb", 0) as shown:
         try:
             while b"products" not in shown.read(4096):
                 pass
             started = wait_for(lambda: len(live := [*filter(is_running, descendants(process.pid))]) == 3 and live)
-            process.send_signal(signal.SIGINT)
-            assert process.wait(60) == 130
+            os.kill(process.pid, signal.SIGINT)
+            process.join(60)
+            assert process.exitcode == 130
         finally:
             process.kill()
     wait_for(lambda: not any(map(is_running, started)), 20, "the workers to end")

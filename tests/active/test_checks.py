@@ -8,7 +8,9 @@ from slurm_hooks import config
 from slurm_hooks.burnin import transport
 from slurm_hooks.checks.burn_in import norms
 from slurm_hooks.checks.runner import judge
+from slurm_hooks.operations.node_test import judged as as_result
 from slurm_hooks.snapshot import Snapshot
+from slurm_hooks.views import active
 
 HEALTHY = {
     "products": {"wrong": 0, "digest": "aa", "tflops": 700},
@@ -112,6 +114,32 @@ def test_all_reduce_within_a_node(within, code):
 def test_a_bad_trial_with_no_good_partner_is_unknown():
     trial = {"partner": "n2", "partner_standing": "undecided", "outcome": "hung", "hung": 120}
     assert judged(gpus(), {"standing": "undecided", "trials": [trial]}) == UNKNOWN
+
+
+def test_a_speed_far_below_other_hardware_is_unknown():
+    trial = {**GOOD_TRIAL, "outcome": "doubtful", "bus_gb_s": 1, "usual_gb_s": 88}
+    assert judged(gpus(), {"standing": "undecided", "trials": [trial, trial]}) == UNKNOWN
+    assert judged(gpus(), {"trials": [trial, GOOD_TRIAL]}) == ("pass", [])
+
+
+def test_a_speed_with_nothing_to_compare_is_said_to_be_so_and_stops_no_job():
+    snapshot = Snapshot(
+        burn_in={"device": "cuda", "devices": gpus(1), "all_reduce": {"wrong": 0, "bus_gb_s": 1}},
+        preflight={"node_count": 2, "standing": "uncompared", "trials": [GOOD_TRIAL]},
+    )
+    node = as_result(snapshot, judge(snapshot, config.defaults()), "cuda")
+    uncompared = {c["name"]: c["status"] for c in node["checks"] if "to compare with" in c.get("cause", "")}
+    assert uncompared == dict.fromkeys(["burn_speed", "all_reduce_within", "all_reduce_between"], "skip")
+    assert node["verdict"] == "pass"
+
+    nodes = [{**node, "node": name, "seconds": {}} for name in ("n1", "n2")]
+    page = active.preflight({**node, "nodes": nodes, "exclude": []})
+    assert "The speed between n1 and n2 could not be compared" in page
+
+
+def test_a_partner_whose_speed_is_uncompared_is_still_a_witness():
+    trial = {"partner": "n2", "partner_standing": "uncompared", "outcome": "hung", "hung": 120}
+    assert judged(gpus(), {"standing": "blamed", "trials": [trial, trial]}) == ("fail", [("preflight.hung", None)])
 
 
 def test_wrong_values_that_no_blamed_partner_explains_are_no_pass():

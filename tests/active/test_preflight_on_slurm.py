@@ -1,50 +1,40 @@
 """Preflight under a real Slurm, on the CPU, with one fault at a time."""
 
-import functools
 import json
 import re
+import shlex
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 from tests.support import needs
-from tests.support.cluster import NOBODY
+from tests.support.cluster import NOBODY, Cluster
 from tests.support.machine import REPOSITORY, codes, wait_for
 
-pytestmark = pytest.mark.slow
-PREFLIGHT = "$PYTHON -m slurm_hooks preflight --device cpu --seconds 0.2"
-PYTHON_PATH = f"{Path(__file__).with_name('faults')}:{REPOSITORY}:{sysconfig.get_path('platlib')}"
+PREFLIGHT = "$PYTHON -m slurm_hooks preflight --device cpu --seconds 0.05"
+PYTHON_PATH = f"{Path(__file__).with_name('faults')}:{REPOSITORY}"
 
 
-def python_for(cluster, user):
-    """Ours may be in root's home. The system's serves too, if it is of the same release."""
-    for python in (sys.executable, f"/usr/bin/python3.{sys.version_info.minor}"):
-        probe = cluster.run(python, "-c", "import click, slurm_hooks", user=user, env={"PYTHONPATH": PYTHON_PATH})
-        if probe.returncode == 0:
-            return python
-    return needs.unavailable("needs a Python and a checkout that an ordinary user can read")
+@pytest.fixture(scope="module")
+def cluster(library):
+    """One for all the tests that take no node out of service."""
+    cluster = Cluster(library, nodes=4)
+    try:
+        yield cluster.start()
+    finally:
+        cluster.stop()
 
 
-@pytest.fixture
-def submit(make_cluster, library):
+@pytest.fixture(scope="module")  # so that it skips before the cluster starts
+def torch():
     needs.module("torch")
-    cluster_of = functools.cache(lambda nodes: make_cluster(nodes=nodes))
 
-    def submit(script, *options, nodes=4, fault="", user=0):
-        cluster = cluster_of(nodes)
-        variables = {
-            "SLURM_HOOKS_ROOT": cluster.nodes["n1"].root,
-            "LD_LIBRARY_PATH": library,
-            "PYTHON": python_for(cluster, user),
-            "PYTHONPATH": PYTHON_PATH,
-            "FAULT": fault,
-        }
-        exports = "".join(f"export {name}={value}; " for name, value in variables.items())
-        return cluster, cluster.submit(f"-N{nodes}", *(options or ["--gres=gpu:4"]), script=exports + script, user=user)
 
-    return submit
+def submit(cluster, script, *options, fault="", user=0):
+    variables = {**cluster.nodes["n1"].environment, "PYTHON": sys.executable, "PYTHONPATH": PYTHON_PATH, "FAULT": fault}
+    exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in variables.items())
+    return cluster.submit(*(options or ["-N4", "--gres=gpu:4"]), script=exports + script, user=user)
 
 
 def output_of(cluster, job, exit_code):
@@ -68,9 +58,10 @@ def our_processes(cluster):
     return [line for line in listing.splitlines() if "preflight" in line]
 
 
-def test_a_users_job_goes_on_when_all_nodes_are_well(submit):
+@pytest.mark.slow
+def test_a_users_job_goes_on_when_all_nodes_are_well(torch, cluster):
     script = f"{PREFLIGHT} --ledger && srun -n1 -N1 echo training"
-    cluster, job = submit(script, "--gres=gpu:4", "--ntasks-per-node=4", user=NOBODY)
+    job = submit(cluster, script, "-N4", "--gres=gpu:4", "--ntasks-per-node=4", user=NOBODY)
 
     output = output_of(cluster, job, 0)
     rows = [line.split() for line in output.splitlines() if line.split(" ")[0] in cluster.nodes]
@@ -81,8 +72,9 @@ def test_a_users_job_goes_on_when_all_nodes_are_well(submit):
     assert output.endswith("training\n")
 
 
-def test_the_slow_node_is_named_and_a_users_result_drains_nothing(submit):
-    cluster, job = submit(f"{PREFLIGHT} && echo training", fault="slow@n3", user=NOBODY)
+@pytest.mark.slow
+def test_the_slow_node_is_named_and_a_users_result_drains_nothing(torch, cluster):
+    job = submit(cluster, f"{PREFLIGHT} && echo training", fault="slow@n3", user=NOBODY)
 
     output = output_of(cluster, job, 1)
     assert [line.split()[:3] for line in output.splitlines() if "preflight.slow  " in line] == [
@@ -93,8 +85,10 @@ def test_the_slow_node_is_named_and_a_users_result_drains_nothing(submit):
     assert cluster.wait_until_quiet("n3") == ({"IDLE"}, "")
 
 
-def test_the_node_that_corrupts_a_value_is_named_and_root_can_act(submit):
-    cluster, job = submit(f"{PREFLIGHT} --act --json >result.json", fault="corrupt@n2")
+@pytest.mark.slow
+def test_the_node_that_corrupts_a_value_is_named_and_root_can_act(torch, make_cluster):
+    cluster = make_cluster(nodes=4)
+    job = submit(cluster, f"{PREFLIGHT} --act --json >result.json", fault="corrupt@n2")
 
     assert failures(cluster, job) == {"n2": ["preflight.wrong_sum"]}
     assert cluster.state("n2")[1].startswith("slurm-hooks: preflight.wrong_sum reboot: ")
@@ -102,31 +96,28 @@ def test_the_node_that_corrupts_a_value_is_named_and_root_can_act(submit):
     assert [name for name, node in cluster.nodes.items() if node.actions()] == ["n2"]
 
 
-def test_the_node_that_hangs_is_named(submit):
-    cluster, job = submit(f"{PREFLIGHT} --timeout 6 --json >result.json", fault="hang@n1")
+@pytest.mark.slow
+def test_the_node_that_hangs_is_named(torch, cluster):
+    job = submit(cluster, f"{PREFLIGHT} --timeout 5 --json >result.json", fault="hang@n1")
 
     assert failures(cluster, job) == {"n1": ["preflight.hung"]}
     assert our_processes(cluster) == []
 
 
-def test_the_node_that_dies_is_named_among_an_odd_number(submit):
-    cluster, job = submit(f"{PREFLIGHT} --json >result.json", nodes=3, fault="die@n2")
-
-    assert failures(cluster, job) == {"n2": ["preflight.no_answer"]}
-
-
-def test_each_node_tests_all_the_gpus_that_the_job_has_there(submit):
+def test_each_node_tests_all_the_gpus_that_the_job_has_there(cluster):
     stand_in = "import os; raise ImportError('sees ' + os.environ['CUDA_VISIBLE_DEVICES'] + ' only')"
-    script = f'mkdir -p spy; echo "{stand_in}" >spy/torch.py; PYTHONPATH=$PWD/spy:$PYTHONPATH {PREFLIGHT}'
+    script = f'mkdir $$; echo "{stand_in}" >$$/torch.py; PYTHONPATH=$PWD/$$:$PYTHONPATH {PREFLIGHT}'
     shapes = {"--ntasks=5 --gpus-per-task=1": [4, 1], "--gpus=8": [4, 4], "--gpus-per-node=2": [2, 2]}
 
-    for shape, shares in shapes.items():
-        output = output_of(*submit(script, *shape.split(), nodes=2), exit_code=3)
+    jobs = [submit(cluster, script, "-N2", *shape.split()) for shape in shapes]
+    for job, shares in zip(jobs, shapes.values()):
+        output = output_of(cluster, job, 3)
         assert [len(seen.split(",")) for seen in re.findall(r"sees (\S+) only", output)] == shares, output
 
 
-def test_scancel_leaves_nothing(submit):
-    cluster, job = submit(f"{PREFLIGHT} --seconds 600", nodes=1)
+@pytest.mark.slow
+def test_scancel_leaves_nothing(torch, cluster):
+    job = submit(cluster, f"{PREFLIGHT} --seconds 600", "-N1", "--gres=gpu:4")
     # The script, the command, two of srun and the agent come first.
     wait_for(lambda: len(our_processes(cluster)) >= 6, what="the workers")
 

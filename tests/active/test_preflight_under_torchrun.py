@@ -23,7 +23,7 @@ def test_two_nodes_with_an_efa_do_not_pass_over_tcp_and_both_hear_of_it(make_mac
     launchers = [
         subprocess.Popen(
             f"{BIN}/torchrun --nnodes 2 --nproc-per-node 2 --node-rank {rank} --master-addr 127.0.0.1"
-            f" --master-port {port} -m slurm_hooks preflight --device cpu --seconds 0.1 --json".split(),
+            f" --master-port {port} -m slurm_hooks preflight --device cpu --seconds 0.05 --json".split(),
             env={**os.environ, **node.environment, **shared, "SLURMD_NODENAME": node.name},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -43,5 +43,6 @@ def test_two_nodes_with_an_efa_do_not_pass_over_tcp_and_both_hear_of_it(make_mac
     assert [node["instance_id"] for node in result["nodes"]] == [node.instance_id for node in nodes]
     assert [codes(node) for node in result["nodes"]] == [["preflight.not_over_efa"]] * 2
     assert [node["preflight"]["trials"][0]["outcome"] for node in result["nodes"]] == ["good"] * 2
+    assert [node["preflight"]["standing"] for node in result["nodes"]] == ["uncompared"] * 2
     assert (nodes[1].root / "stumbled").exists()
     assert all(launcher.returncode for launcher in launchers)

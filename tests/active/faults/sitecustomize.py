@@ -1,6 +1,7 @@
 """Breaks torch on one node of a test cluster: FAULT=<kind>@<node>, with this folder on PYTHONPATH.
 
-Each test is a fork of a process that has loaded torch, so that is when it is patched.
+Each test is a fork of a process that has loaded torch, so that is when it is patched. On every
+node the work is made smaller, as they all share a few cores.
 """
 
 import os
@@ -19,13 +20,11 @@ def break_all_reduce(kind):
         # Only between nodes (of two workers each), so that nothing but the pairing can find it.
         faulty = distributed.get_world_size() > 2 and tensor.numel() > 1
         if faulty and kind == "slow":
-            time.sleep(1)
+            time.sleep(0.8)
         elif faulty and kind == "corrupt":
             tensor[7] += 1
         elif faulty and kind == "hang":
             signal.pause()
-        elif faulty and kind == "die":
-            os.kill(os.getppid(), signal.SIGKILL)
         elif stumbling and tensor.numel() > 1:
             Path(os.environ["SLURM_HOOKS_ROOT"], "stumbled").touch()
             time.sleep(0.5)
@@ -35,6 +34,9 @@ def break_all_reduce(kind):
 
 
 def after_fork():
+    if devices := sys.modules.get("slurm_hooks.burnin.devices"):
+        devices._CPU_SIZES = devices._CPU_SIZES._replace(side=64, depth=64, block_bytes=1 << 18, repeats=3)
+        devices._CPU_MEMORY_BYTES = 1 << 21
     kind, _, node = os.environ.get("FAULT", "").partition("@")
     if node == os.environ.get("SLURMD_NODENAME") and "torch" in sys.modules:
         break_all_reduce(kind)

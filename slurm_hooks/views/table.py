@@ -1,3 +1,0 @@
-from slurm_hooks.text import table, utc
-
-__all__ = ["table", "utc"]
