@@ -36,11 +36,19 @@ def main():
                 line = line.replace(stamp, (start + timedelta(seconds=number / 4)).isoformat(timespec="milliseconds"))
                 line = line.replace(node.name, f"gpu-st-p5-{number % 1024}").replace('"4242"', f'"{number // 16}"')
                 file.write(line.replace(node.instance_id, f"i-{number % 1024:017x}") + "\n")
-        bare = cost([sys.executable, "-c", f"import json\nfor line in open({str(path)!r}): json.loads(line)"])
+        bare = cost(
+            [
+                sys.executable,
+                "-c",
+                f"import json\nfor line, _ in zip(open({str(path)!r}), range(100_000)): json.loads(line)",
+            ]
+        )
         for arguments in (["report", "-o", folder / "fleet.html"], ["events", "--verdict", "fail"], ["events"]):
             ours = cost([BIN / "slurm-hooks", *arguments, path])
             report(f"{' '.join(map(str, arguments[:3])).partition(' -o')[0]}, a million events", ours.seconds, "s", 15)
-            report("  against json.loads of each line", ours.seconds / bare.seconds, "x")
+            report(
+                "  against json.loads of each line, timed on a tenth of them", ours.seconds / (10 * bare.seconds), "x"
+            )
             report("  peak memory", ours.mebibytes, "MiB", 150)
 
 

@@ -56,7 +56,7 @@ def main():
         commands = {name: prolog(node) for name, node in nodes.items()}
         commands["floor"] = ([sys.executable, "-I", "-c", FLOOR], nodes["8 GPUs"].environment)
         commands["python"] = ([sys.executable, "-I", "-c", "pass"], {})
-        seconds = medians(commands, rounds=40)
+        seconds = medians(commands, rounds=30)
         for name, node in nodes.items():
             verdicts = {result["verdict"] for result in node.results()}
             assert verdicts == (set() if name == "no GPU" else {"pass"}), (name, verdicts)

@@ -31,19 +31,27 @@ class Deadline:
         return Deadline(self.left(seconds))
 
 
+def pipe() -> tuple[int, int]:
+    """A pipe that is none of the standard streams, even if we were started with those closed."""
+    while (filler := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(filler)
+    return os.pipe()
+
+
 class Child:
     """A forked process that sends back JSON values as it gets them.
 
-    It has a session of its own and none of the parent's files: slurmd waits for the end of the
+    It has a session of its own and none of the parent's files but `keep`: slurmd waits for the end of the
     hook's stdout, and an inherited lock would be held for as long as the child is stuck.
     """
 
-    def __init__(self, work: Callable[[Send], None]) -> None:
+    def __init__(self, work: Callable[[Send], None], keep: int = -1) -> None:
         self._started = time.monotonic()
-        self._pipe, write_end = os.pipe()
+        self._pipe, write_end = pipe()
         self.pid = os.fork()
         if self.pid == 0:
-            _serve(work, write_end)
+            _serve(work, write_end, keep)
         os.close(write_end)
 
     def messages(self, deadline: Deadline) -> Iterator[Any]:
@@ -94,7 +102,7 @@ def call(function: Callable[[], Any], deadline: Deadline) -> Any:
     return start(function).result(deadline)
 
 
-def _serve(work: Callable[[Send], None], pipe: int) -> NoReturn:
+def _serve(work: Callable[[Send], None], pipe: int, keep: int) -> NoReturn:
     writing = _thread.allocate_lock()
 
     def write(kind: str, value: Any) -> None:
@@ -106,7 +114,7 @@ def _serve(work: Callable[[Send], None], pipe: int) -> NoReturn:
     try:
         gc.freeze()  # the parent's garbage must not close descriptors that we reuse
         os.setsid()
-        pipe = _keep_only(pipe)
+        _keep_only(pipe, keep)
         work(lambda value: write("value", value))
         write("end", None)
     except BaseException as error:
@@ -115,14 +123,11 @@ def _serve(work: Callable[[Send], None], pipe: int) -> NoReturn:
         os._exit(0)
 
 
-def _keep_only(pipe: int) -> int:
-    while pipe <= 2:  # the parent was started with a standard stream closed
-        pipe = os.dup(pipe)
+def _keep_only(*kept: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for standard in (0, 1, 2):
         os.dup2(null, standard)
     for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd > 2 and fd != pipe:
+        if fd > 2 and fd not in kept:
             with suppress(OSError):
                 os.close(fd)
-    return pipe

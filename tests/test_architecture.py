@@ -57,7 +57,7 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize("hook", ["prolog", "epilog", "health-check"])
 def test_a_healthy_hook_imports_nothing_heavy(node, hook):
     node.hook(hook)  # the first run after a change of config may do more
-    command = [sys.executable, "-X", "importtime", "-c", f"from slurm_hooks.hooks.entry import main; main({hook!r})"]
+    command = [sys.executable, "-X", "importtime", "-c", f"from slurm_hooks.hooks.launch import main; main({hook!r})"]
     result = subprocess.run(command, env={**node.environment, **node.job_environment()}, capture_output=True, text=True)
 
     loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from datetime import datetime, timezone
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from slurm_hooks.events.health import HEALTH_CHECK_EVENT
 from slurm_hooks.model import FAIL, PASS, STATUSES
 
 _TIME_LENGTH = len("2026-01-15T12:00:00.123+00:00")
+_MAX_GISTS, _MAX_KEPT_BYTES = 16384, 1000  # a failure's evidence is rare, and too large to keep
+_is_time = re.compile(rb"2\d{3}-(?:0[1-9]|1[0-2])-[0-3]\dT[0-2]\d:[0-5]\d:[0-5]\d\.\d{3}\+00:00").fullmatch
+_is_job = re.compile(rb'null|"\d+"').fullmatch
 _BULKY_TYPES = ("job-start", "job-end", "job-phase", "job-sample")
 
 
@@ -34,6 +38,10 @@ class Event(NamedTuple):
     line: bytes
 
 
+Gist = tuple[Origin, str, str, dict[str, Any]]
+_GISTS: dict[tuple[bytes, bytes, bytes], Gist] = {}
+
+
 def iso(moment: datetime) -> str:
     aware = moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
     return aware.astimezone(timezone.utc).isoformat(timespec="milliseconds")
@@ -44,35 +52,43 @@ def parse_time(text: str) -> datetime:
 
 
 def parse(line: bytes) -> Event | None:
-    """None for a damaged line."""
+    """None for a damaged line.
+
+    But for its time and job, a line in the publisher's layout mostly repeats an earlier one. So it
+    is cut into those parts, and only parts that are new are parsed.
+    """
+    before_time, _, rest = line.partition(b', "datetime": "')
+    time = rest[:_TIME_LENGTH]
+    envelope, _, rest = rest[_TIME_LENGTH:].partition(b', "detail": {"job-id": ')
+    job, _, detail = rest.partition(b", ")
     try:
-        return _by_its_parts(line) or _as_a_whole(line)
+        gist = _GISTS.get((before_time, envelope, detail)) or _gist(before_time, envelope, detail)
+        if gist and _is_time(time) and _is_job(job):
+            origin, verdict, message, facts = gist
+            job_id = "" if job == b"null" else job[1:-1].decode()
+            return tuple.__new__(Event, (time.decode(), origin, job_id, verdict, message, facts, line))
+        return _as_a_whole(line)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         return None
 
 
-def _by_its_parts(line: bytes) -> Event | None:
-    """The publisher's own layout. But for its time and job, a line mostly repeats an earlier one."""
-    before_time, _, rest = line.partition(b', "datetime": "')
-    envelope, _, rest = rest.partition(b', "message": "')
-    message, _, rest = rest.partition(b'", "detail": {"job-id": ')
-    job, _, detail = rest.partition(b", ")
-    time, job = envelope[:_TIME_LENGTH], job.strip(b'"')
-    plain = time.endswith(b"+00:00") and _is_a_second(time[:19]) and b"\\" not in message
-    origin = plain and (job.isdigit() or job == b"null") and _origin_in(before_time, envelope[_TIME_LENGTH + 1 :])
-    if not origin:
+def _gist(before_time: bytes, after_time: bytes, after_job: bytes) -> Gist | None:
+    """The origin, verdict, message and detail; None if the line must be parsed as a whole."""
+    envelope, _, message = after_time[1:].partition(b', "message": "')
+    origin = _origin_in(before_time, envelope)
+    if not origin or b"\\" in message or not message.endswith(b'"') or message.count(b'"') > 1:
         return None
-    job_id = job.decode() if job != b"null" else ""
     if origin.type in _BULKY_TYPES:
-        whole = detail.endswith(b"}}") and detail.count(b"}") == detail.count(b"{") + 2
-        return Event(time.decode(), origin, job_id, "", message.decode(), {}, line) if whole else None
-    known = _detail_in(origin.type, detail)
-    return Event(time.decode(), origin, job_id, known[0], message.decode(), known[1], line) if known else None
-
-
-@lru_cache(maxsize=64)
-def _is_a_second(text: bytes) -> bool:
-    return bool(datetime.fromisoformat(text.decode()))
+        whole = after_job.endswith(b"}}") and after_job.count(b"}") == after_job.count(b"{") + 2
+        return (origin, "", message[:-1].decode(), {}) if whole else None
+    if len(after_job) > _MAX_KEPT_BYTES or not after_job.endswith(b"}}"):
+        return None
+    detail = json.loads(b"{" + after_job[:-1])
+    if len(_GISTS) >= _MAX_GISTS:
+        _GISTS.clear()
+    gist = origin, _verdict(origin.type, detail), message[:-1].decode(), detail
+    _GISTS[before_time, after_time, after_job] = gist
+    return gist
 
 
 @lru_cache(maxsize=32768)
@@ -81,17 +97,6 @@ def _origin_in(before_time: bytes, after_time: bytes) -> Origin | None:
         return _origin(json.loads(before_time + after_time + b"}"))
     except (ValueError, KeyError):
         return None
-
-
-@lru_cache(maxsize=16384)
-def _detail_in(kind: str, after_job: bytes) -> tuple[str, dict[str, Any]] | None:
-    if len(after_job) > 1000:  # a failure's evidence: rare, and too large to keep
-        return None
-    try:
-        detail = json.loads(b"{" + after_job.removesuffix(b"}"))
-    except ValueError:
-        return None
-    return _verdict(kind, detail), detail
 
 
 def _as_a_whole(line: bytes) -> Event:

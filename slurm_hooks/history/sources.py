@@ -12,6 +12,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Callable, Protocol
 
@@ -21,6 +22,7 @@ from slurm_hooks.text import encoding_of
 _MAX_LINE_BYTES = 2**21  # twice what CloudWatch takes
 _MAX_MERGED = 200  # files open at once; more are read one after another
 _PROGRESS_EVERY = 20_000
+_OPENING_BRACE = ord("{")
 _POLL_SECONDS = 0.5
 
 
@@ -43,7 +45,7 @@ class EventsFile:
         if self._file is None:
             if following and self._path != "-" and not os.path.exists(self._path):
                 return  # not written yet, or between a rotation and the next event
-            self._file = sys.stdin.buffer if self._path == "-" else open(self._path, "rb")  # noqa: SIM115
+            self._file = sys.stdin.buffer if self._path == "-" else open(self._path, "rb", 2**16)  # noqa: SIM115
             archive = _as_archive(self._file)
             if archive or not following:
                 self._closed_for_good = True
@@ -89,7 +91,7 @@ def _up_to_damage(unpacked: IO[bytes]) -> Iterator[bytes]:
 
 def _whole_lines(source: IO[bytes] | Iterator[bytes]) -> Iterator[bytes]:
     readline = getattr(source, "readline", None)
-    return iter(lambda: readline(_MAX_LINE_BYTES), b"") if readline else iter(source)
+    return iter(partial(readline, _MAX_LINE_BYTES), b"") if readline else iter(source)
 
 
 def files_at(paths: Sequence[str]) -> list[Source]:
@@ -137,14 +139,16 @@ class Reader:
 
     def _parsed(self, lines: Iterator[bytes]) -> Iterator[Event]:
         for line in lines:
-            line = line.strip().removeprefix(b"\xef\xbb\xbf")
+            line = line.strip()
             if not line:
                 continue
             self.lines += 1
             if not self.lines % _PROGRESS_EVERY:
                 self._progress(self.lines)
-            # A log exported from CloudWatch has a time before each event.
-            event = parse(line[line.find(b"{") :] if line[:2] == b"20" else line)
+            # There can be a BOM before an event, or the time that an export from CloudWatch adds.
+            if line[0] != _OPENING_BRACE and line.startswith((b"\xef\xbb\xbf", b"20")):
+                line = line[line.find(b"{") :]
+            event = parse(line)
             if event:
                 yield event
             else:

@@ -11,6 +11,7 @@ from slurm_hooks import __version__, paths
 from slurm_hooks.events.writers import tell_stderr
 from slurm_hooks.hooks.first_look import FirstLook
 from slurm_hooks.model import HEALTH_CHECK, Report
+from slurm_hooks.probes.nvml import Probe
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 from slurm_hooks.text import one_line
@@ -19,8 +20,8 @@ from slurm_hooks.text import one_line
 REFUSE = 97
 # The scripts run the same line. Resolving the link once keeps a hook on one release through an upgrade.
 _LAUNCH = (
-    "import os, sys; sys.path.insert(0, os.path.realpath(sys.argv[2])); "
-    "from slurm_hooks.hooks.entry import main; main(sys.argv[1])"
+    "import gc, os, sys; gc.disable(); sys.path.insert(0, os.path.realpath(sys.argv[2])); "
+    "from slurm_hooks.hooks.launch import main; main(sys.argv[1])"
 )
 
 
@@ -34,11 +35,10 @@ def finding_codes() -> list[str]:
     return catalog.finding_codes()
 
 
-def main(hook: str) -> NoReturn:
-    """What the scripts call. If this raises, the script publishes the error."""
+def main(hook: str, probe: Probe | None = None) -> NoReturn:
     run = Run(hook, True, finding_codes)
     _end_by_the_deadline(run)
-    report = run_hook(run)
+    report = run_hook(run, probe)
     if report and report.failures:
         tell_stderr(one_line(f"slurm-hooks: {report.failures[0]}"))
     os._exit(REFUSE if run.refusing else 0)  # everything is written; tearing Python down only takes time
@@ -57,11 +57,11 @@ def health_check_program() -> NoReturn:
     main(HEALTH_CHECK)
 
 
-def run_hook(run: Run) -> Report | None:
+def run_hook(run: Run, probe: Probe | None = None) -> Report | None:
     """Run a hook. None if it crashed, which is published and takes nothing away."""
     report: Report | None = None
     with run.step("Gpu"):
-        look = FirstLook(run)
+        look = FirstLook(run, probe)
         module = __import__(f"slurm_hooks.hooks.{run.hook.replace('-', '_')}", fromlist=["main"])
         for problem in run.config.errors:
             run.report_error("Config", ConfigError(f"{problem} (only observing until this is mended)"))

@@ -19,7 +19,7 @@ from slurm_hooks.snapshot import Snapshot
 
 
 class FirstLook:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, waiting: nvml.Probe | None = None) -> None:
         self.snapshot = snapshot = Snapshot(time=time.time(), hook=run.hook, job_id=run.job_id)
         snapshot.node, snapshot.instance_type = run.node.spec, run.node.instance_type
         snapshot.boot_id = run.state.boot_id
@@ -35,7 +35,7 @@ class FirstLook:
         with snapshot.reading("pci_gpus"), suppress(FileNotFoundError):  # a machine may have no PCI bus
             snapshot.pci_gpus, snapshot.nvswitches, self.efa_functions = pci.scan()
         self.may_have_gpus = _may_have_gpus(run, snapshot)
-        self.probe = _start_nvml(run, snapshot) if self.may_have_gpus else None
+        self.probe = _start_nvml(run, snapshot, waiting) if self.may_have_gpus else None
 
 
 def _may_have_gpus(run: Run, snapshot: Snapshot) -> bool:
@@ -46,7 +46,7 @@ def _may_have_gpus(run: Run, snapshot: Snapshot) -> bool:
     return os.path.exists(paths.machine("/dev/nvidiactl"))
 
 
-def _start_nvml(run: Run, snapshot: Snapshot) -> nvml.Probe | None:
+def _start_nvml(run: Run, snapshot: Snapshot, waiting: nvml.Probe | None) -> nvml.Probe | None:
     stuck = nvml.stuck_for(tidy=run.writable)
     if stuck is not None:
         snapshot.stuck_probe_seconds = stuck
@@ -55,5 +55,7 @@ def _start_nvml(run: Run, snapshot: Snapshot) -> nvml.Probe | None:
         return None
     pause = run.settings["thresholds"]["resample_seconds"]
     with snapshot.reading("gpus"):
-        return nvml.Probe(run.reading_deadline, pause, with_inforom=run.hook == HEALTH_CHECK, tracked=run.writable)
+        probe = waiting or nvml.Probe()
+        probe.start(run.reading_deadline, pause, with_inforom=run.hook == HEALTH_CHECK, tracked=run.writable)
+        return probe
     return None

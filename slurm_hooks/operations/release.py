@@ -72,7 +72,7 @@ def _build(target: Path) -> None:
         for name, data in _contents().items():
             (building / name).parent.mkdir(parents=True, exist_ok=True)
             (building / name).write_bytes(data)
-        if not compileall.compile_dir(building, quiet=2, ddir=str(target)):
+        if not compileall.compile_dir(str(building), quiet=2, ddir=str(target)):
             raise OSError(f"cannot byte-compile the package in {building}")
         building.chmod(0o755)
         try:

@@ -34,7 +34,7 @@ def read(boot: Store, limit: Deadline, timed: Iterable[str], job_on: Callable[[s
             tally = Tally(saved, timed, lambda microseconds: int(microseconds) / 1e6, job_on)
             cursor = saved.get("cursor", -1)
             # The device numbers its records from 0. A plain file is an excerpt, and may start anywhere.
-            cursor, lost, complete = _take(_lines(fd), tally, cursor, stat.S_ISCHR(mode), limit)
+            cursor, lost, complete = _take(_lines(fd, cursor), tally, cursor, stat.S_ISCHR(mode), limit)
             seen = tally.to_json()
             saved.update(seen, cursor=cursor, entries=[{**entry, "new": 0} for entry in seen["entries"]])
     finally:
@@ -72,7 +72,7 @@ def _take(lines: Iterator[bytes], tally: Tally, cursor: int, from_zero: bool, li
     return cursor, lost, True
 
 
-def _lines(fd: int) -> Iterator[bytes]:
+def _lines(fd: int, cursor: int) -> Iterator[bytes]:
     unfinished = b""
     while True:
         try:
@@ -84,5 +84,9 @@ def _lines(fd: int) -> Iterator[bytes]:
         if not chunk:
             yield unfinished
             return
-        *lines, unfinished = (unfinished[-16384:] + chunk).split(b"\n")
-        yield from lines
+        lines = (unfinished[-16384:] + chunk).split(b"\n")
+        unfinished = lines.pop()
+        # The log cannot be entered in the middle, so every run passes all that earlier ones read.
+        last = lines[-1].split(b",", 2) if lines else []
+        if not (len(last) == 3 and last[0].isdigit() and last[1].isdigit() and int(last[1]) <= cursor):
+            yield from lines

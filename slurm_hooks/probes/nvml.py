@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import fcntl
+import json
 import os
 import sys
 import time
@@ -16,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Callable
 
-from slurm_hooks import files, paths
+from slurm_hooks import deadline, files, paths
 from slurm_hooks.deadline import Child, Deadline, Send
 from slurm_hooks.snapshot import Gpu, Snapshot
 
@@ -27,17 +28,20 @@ _PARTIAL_SECONDS = 0.2
 
 
 class Probe:
-    """With `tracked` false the probe leaves no marker, and is killed if it is late."""
+    """It imports pynvml at once, but touches NVML only after `start`. Never started, it ends with its parent."""
 
-    def __init__(self, limit: Deadline, pause: float, with_inforom: bool, tracked: bool) -> None:
+    def __init__(self) -> None:
+        orders, self._orders = deadline.pipe()
+        self._child = Child(lambda send: _await_orders(orders, send), keep=orders)
+        os.close(orders)
+
+    def start(self, limit: Deadline, pause: float, with_inforom: bool, tracked: bool) -> None:
+        """With `tracked` false the probe leaves no marker, and is killed if it is late."""
         self._limit = limit
         self._tracked = tracked
-
-        def work(send: Send) -> None:
-            with _marker(limit, tracked):
-                _read_all(send, pause, with_inforom)
-
-        self._child = Child(work)
+        with suppress(BrokenPipeError):  # it has failed already, and `collect` will say why
+            os.write(self._orders, json.dumps([limit.at, pause, with_inforom, tracked]).encode())
+        os.close(self._orders)
 
     def collect(self, snapshot: Snapshot) -> list[Gpu]:
         """Put what has come by the deadline into the snapshot. Returns the GPUs that are stuck."""
@@ -100,8 +104,8 @@ def _is_locked(path: str) -> bool:
 
 
 @contextmanager
-def _marker(limit: Deadline, tracked: bool) -> Iterator[None]:
-    path = paths.machine(f"{_MARKERS}/{os.getpid()}-{time.monotonic():.3f}-{limit.at - 0.001:.3f}")
+def _marker(due: float, tracked: bool) -> Iterator[None]:
+    path = paths.machine(f"{_MARKERS}/{os.getpid()}-{time.monotonic():.3f}-{due - 0.001:.3f}")
     if tracked:
         with suppress(OSError):
             files.make_folder(paths.machine(paths.RUNTIME))
@@ -133,6 +137,16 @@ def _import_pynvml() -> Any:
     import pynvml
 
     return pynvml
+
+
+def _await_orders(pipe: int, send: Send) -> None:
+    _import_pynvml()
+    __import__("slurm_hooks.probes.nvml_gpu")
+    orders = os.read(pipe, 1024)
+    if orders:
+        due, pause, with_inforom, tracked = json.loads(orders)
+        with _marker(due, tracked):
+            _read_all(send, pause, with_inforom)
 
 
 def _read_all(send: Send, pause: float, with_inforom: bool) -> None:

@@ -26,6 +26,14 @@ def normal_address(text: str) -> str:
     return f"{int(match[1], 16):04x}:{match[2]}{match[3] or '.0'}" if match else ""
 
 
+def has_nvidia_device() -> bool:
+    folder = paths.machine(DEVICES)
+    try:
+        return any(read_small(f"{folder}/{address}/vendor") == _NVIDIA for address in os.listdir(folder))
+    except OSError:
+        return False
+
+
 def scan() -> Bus:
     folder = paths.machine(DEVICES)
     gpus, nvswitches, efas = [], 0, []

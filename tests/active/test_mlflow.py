@@ -64,6 +64,7 @@ def result_of(number, verdict):
     return {"command": "burn-in", "job_id": job, "verdict": verdict, "nodes": [node]}
 
 
+@pytest.mark.slow
 def test_nodes_that_log_at_once_share_one_parent_and_leave_no_run_open(server, capsys):
     # With capsys, sys.stderr is in memory: a worker closes the file that pytest would put there.
     results = [result_of(1, "pass"), result_of(2, "fail")]
@@ -89,6 +90,7 @@ def test_nodes_that_log_at_once_share_one_parent_and_leave_no_run_open(server, c
     assert {name: second[name] for name in expected} == expected
 
 
+@pytest.mark.slow
 def test_an_outage_changes_no_verdict(node):
     needs.module("mlflow")
     blocker = node.write("blocked/torch.py", "raise ImportError")

@@ -104,6 +104,7 @@ def test_the_node_that_hangs_is_named(torch, cluster):
     assert our_processes(cluster) == []
 
 
+@pytest.mark.slow
 def test_each_node_tests_all_the_gpus_that_the_job_has_there(cluster):
     stand_in = "import os; raise ImportError('sees ' + os.environ['CUDA_VISIBLE_DEVICES'] + ' only')"
     script = f'mkdir $$; echo "{stand_in}" >$$/torch.py; PYTHONPATH=$PWD/$$:$PYTHONPATH {PREFLIGHT}'

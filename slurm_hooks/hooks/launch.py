@@ -1,0 +1,15 @@
+"""What the scripts call. Importing pynvml takes as long as importing a hook, so the two go side by side."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from slurm_hooks.probes import nvml, pci
+
+
+def main(hook: str) -> NoReturn:
+    """If this raises, the script publishes the error."""
+    probe = nvml.Probe() if pci.has_nvidia_device() else None
+    from slurm_hooks.hooks import entry
+
+    entry.main(hook, probe)
