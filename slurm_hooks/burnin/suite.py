@@ -99,7 +99,7 @@ class Suite:
             try:
                 from slurm_hooks.burnin import devices
             except Exception as error:
-                return {"error": f"torch cannot be loaded ({describe(error)}); install slurm-hooks[torch]"}
+                return {"error": f"torch cannot be loaded ({describe(error)}); install the torch extra"}
 
         def listing() -> Result:
             return {"devices": devices.find(plan.device, plan.cpu_workers)}

@@ -42,7 +42,7 @@ def _log(uri: str, result: Result) -> Result:
     try:
         from mlflow import MlflowClient
     except ImportError:
-        return {"error": "it is not installed; install slurm-hooks[mlflow]"}
+        return {"error": "it is not installed; install the mlflow extra"}
     client = MlflowClient(uri)
     name = result["job_id"] or f"{result['nodes'][0]['node']}-{time.time():.0f}"
     cluster = os.environ.get("SLURM_CLUSTER_NAME", "")

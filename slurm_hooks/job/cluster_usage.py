@@ -36,7 +36,8 @@ class ClusterUsage:
         """`sent-bytes` and `peak-bytes` by node. A reply that is empty, slow or failed costs its figure."""
         span = max(1, math.ceil(end - start))
         peak = f"max_over_time(({self._memory_query})[{span + 1}s:{max(1, span // 1000)}s])"
-        questions = [(self._network_query, start), (self._network_query, end), (peak, end)]
+        sent = f"last_over_time(({self._network_query})[2m:1s])"  # one failed scrape must not cost the figure
+        questions = [(sent, start), (sent, end), (peak, end)]
         *replies, _ = usage.within(self._seconds, *(partial(self._ask, *q) for q in questions), self._resolve)
         before, after, peaks = (self._by_node(reply or []) for reply in replies)
         return {

@@ -17,7 +17,7 @@ def test_with_no_torch_the_verdict_is_unknown_and_says_what_to_install(node):
     blocker = node.write("blocked/torch.py", "raise ImportError('no torch here')")
     ran = node.cli("burn-in", env={"PYTHONPATH": str(blocker.parent)})
     assert ran.returncode == 3
-    assert "install slurm-hooks[torch]" in ran.stdout
+    assert "install the torch extra" in ran.stdout
 
 
 def test_a_torch_that_hangs_as_it_loads_is_abandoned(node):

@@ -205,7 +205,7 @@ def test_each_nodes_figures_from_a_real_prometheus(tmp_path):
     available = Gauge("node_memory_MemAvailable_bytes", "free", ["ip"], registry=registry)
     exporter, _ = start_http_server(0, "127.0.0.1", registry)
     scrape = {"job_name": "a", "static_configs": [{"targets": [f"127.0.0.1:{exporter.server_port}"]}]}
-    (tmp_path / "config").write_text(json.dumps({"global": {"scrape_interval": "200ms"}, "scrape_configs": [scrape]}))
+    (tmp_path / "config").write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape]}))
     port = free_port()
     flags = [
         f"--config.file={tmp_path}/config",
@@ -223,13 +223,14 @@ def test_each_nodes_figures_from_a_real_prometheus(tmp_path):
             try:
                 return (
                     f'"{memory * 4 * MIB}"'
-                    in urllib.request.urlopen(f"{url}/api/v1/query?query={names[3]}").read().decode()
+                    in urllib.request.urlopen(f"{url}/api/v1/query?query=last_over_time({names[3]}[9s:1s])")
+                    .read()
+                    .decode()
                 )
             except OSError:
                 return False
 
         wait_for(scraped)
-        time.sleep(1.1)  # a peak is looked for once a second
 
     with serving([needs.program("prometheus"), *flags], port) as url:
         options = {"nodes": ["127.0.0.2", "127.0.0.3", "127.0.0.9"], "timeout_seconds": 30}

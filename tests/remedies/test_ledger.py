@@ -30,7 +30,10 @@ def opened(place):
     return Ledger.open({"ledger": place}, "us-east-2")
 
 
-@pytest.mark.parametrize(("different_codes", "cap"), [(1, 3), (64, 10)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("place", "different_codes", "cap"), [("folder", 1, 3), ("folder", 64, 10), ("dynamodb", 1, 3)], indirect=["place"]
+)
 def test_of_64_processes_at_once_exactly_the_cap_get_a_slot(place, tmp_path, different_codes, cap):
     ledger = opened(place)
 
