@@ -25,7 +25,7 @@ def main():
             stack.callback(cluster.stop)
             cluster.start()
         samples = {name: [] for name in clusters}
-        for _ in range(21):
+        for _ in range(11):
             for name, cluster in clusters.items():
                 samples[name].append(run_once(cluster.command("srun", "--gres=gpu:4", "true"), cluster.environment))
                 cluster.wait_until_quiet("n1")
