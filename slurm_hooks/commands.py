@@ -6,6 +6,7 @@ import os
 import select
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from slurm_hooks import deadline
@@ -35,13 +36,14 @@ class Command:
 
 def _supervise(argv: list[str], limit: Deadline, stdin: str, max_bytes: int) -> Finished:
     import subprocess
+    import threading
 
-    with open(os.memfd_create("stdin"), "w+b") as source:
-        source.write(stdin.encode())
-        source.seek(0)
-        pipe, write_end = os.pipe()
-        environment = {"PATH": _DEFAULT_PATH, **os.environ}
-        process = subprocess.Popen(argv, stdin=source, stdout=write_end, stderr=write_end, env=environment)
+    source, feed = os.pipe()
+    pipe, write_end = os.pipe()
+    environment = {"PATH": _DEFAULT_PATH, **os.environ}
+    process = subprocess.Popen(argv, stdin=source, stdout=write_end, stderr=write_end, env=environment)
+    threading.Thread(target=_feed, args=(feed, stdin), daemon=True).start()  # it may never read
+    os.close(source)
     os.close(write_end)
     output = b""
     while True:
@@ -56,3 +58,8 @@ def _supervise(argv: list[str], limit: Deadline, stdin: str, max_bytes: int) -> 
             return Finished(exit_code, output.decode("utf-8", "replace"))
         if readable and not chunk:
             time.sleep(0.002)
+
+
+def _feed(pipe: int, text: str) -> None:
+    with suppress(OSError), open(pipe, "wb") as stream:
+        stream.write(text.encode())
