@@ -13,6 +13,8 @@ from slurm_hooks.burnin.processes import Result
 
 _SEED = 20240229  # the same everywhere, so that GPUs can be compared
 _TURNS_PER_BATCH = 4
+# The median of two or three batches is at the mercy of one stall, so a short burn may run a little over.
+_ENOUGH_BATCHES, _OVERTIME_SECONDS = 15, 1
 
 
 class Burner:
@@ -57,7 +59,7 @@ def burn(name: str, seconds: float) -> Result:
     burner = Burner(device)
     end = time.monotonic() + seconds
     durations = [timed(burner.batch, device)]
-    while time.monotonic() < end:
+    while time.monotonic() < end + (_OVERTIME_SECONDS if len(durations) < _ENOUGH_BATCHES else 0):
         durations.append(timed(burner.batch, device))
     return {
         "dtype": str(device.dtype).removeprefix("torch."),

@@ -9,6 +9,7 @@ import os
 import pty
 import signal
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -156,6 +157,15 @@ def test_each_fault_is_laid_to_its_gpu_and_nothing_is_done_unasked(torch, node, 
     }
     assert (node.root / "asked").read_text() == "diag -r 2 -j\n"
     assert (node.slurm_calls(), node.events()) == ([], [])
+
+
+def test_one_stall_in_a_short_burn_is_not_its_speed(torch, node, monkeypatch):
+    numbers, stall = itertools.count(), 0.2
+    after_each_call(monkeypatch, torch, "matmul", lambda _: next(numbers) == 2 and time.sleep(stall))
+
+    [device] = burn_in("--device", "cpu", "--cpu-workers", 1, "--seconds", 0)["burn_in"]["devices"]
+    stalled_batch = 8 * 2 * 64**3 / stall / 1e12
+    assert device["products"]["tflops"] > stalled_batch
 
 
 def test_memory_that_cannot_be_allocated_is_unknown(torch, node, monkeypatch):

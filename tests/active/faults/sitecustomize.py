@@ -20,14 +20,14 @@ def break_all_reduce(kind):
         # Only between nodes (of two workers each), so that nothing but the pairing can find it.
         faulty = distributed.get_world_size() > 2 and tensor.numel() > 1
         if faulty and kind == "slow":
-            time.sleep(0.8)
+            time.sleep(2.5)  # slow is a twentieth of the usual, which on a busy machine is long already
         elif faulty and kind == "corrupt":
             tensor[7] += 1
         elif faulty and kind == "hang":
             signal.pause()
         elif stumbling and tensor.numel() > 1:
             Path(os.environ["SLURM_HOOKS_ROOT"], "stumbled").touch()
-            time.sleep(0.5)
+            time.sleep(1)
         return real(tensor)
 
     distributed.all_reduce = all_reduce
