@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import click
 
-from slurm_hooks.cli.common import EXIT_CODES, Refusal, json_option, looking_only, note, print_json
+from slurm_hooks.cli.common import EXIT_CODES, json_option, looking_only, note, print_json
+from slurm_hooks.cli.refusal import Refusal
 from slurm_hooks.config import Settings
 from slurm_hooks.model import UNKNOWN
 from slurm_hooks.text import counted

@@ -11,7 +11,7 @@ import click
 
 from slurm_hooks import config, paths
 from slurm_hooks.checks.catalog import finding_codes
-from slurm_hooks.cli.refusal import Refusal as Refusal
+from slurm_hooks.cli.refusal import Refusal
 from slurm_hooks.model import FAIL, UNKNOWN, Report
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import functools
-import glob
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable
 
 import click
 
-from slurm_hooks import hostlist, paths
-from slurm_hooks.cli.common import Refusal, looking_only, note
+from slurm_hooks import paths
+from slurm_hooks.cli.common import looking_only, note
 from slurm_hooks.cli.ledger import use_ledger
-from slurm_hooks.history import job_story, sources
-from slurm_hooks.history.event import Event, iso, parse_time
+from slurm_hooks.cli.refusal import Refusal
+from slurm_hooks.history import job_story
 from slurm_hooks.history.fleet import Fleet
 from slurm_hooks.history.from_ledger import LedgerEvents
+from slurm_hooks.history.selection import matching, within
+from slurm_hooks.history.sources import Reader, files_at, local_files
+from slurm_hooks.history.times import duration, moment
 from slurm_hooks.ledger.records import JOBS
 from slurm_hooks.model import STATUSES
 from slurm_hooks.remedies.slurm import Slurm
@@ -29,30 +31,15 @@ from slurm_hooks.text import counted, describe
 from slurm_hooks.views import events as event_rows
 from slurm_hooks.views import fleet_page
 from slurm_hooks.views import why as why_text
+from slurm_hooks.views.progress import ProgressLine
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _ROWS_PER_WRITE = 500
-
-
-def _duration(text: str) -> timedelta:
-    match = re.fullmatch(r"(\d{1,4}(?:\.\d+)?) ?([smhdw])", text.strip())
-    if not match:
-        raise ValueError(f"{text!r} is not a time span such as 30m, 12h or 7d")
-    return timedelta(**{_UNITS[match[2]]: float(match[1])})
-
-
-def _moment(text: str) -> datetime:
-    with suppress(ValueError):
-        return datetime.now(timezone.utc) - _duration(text)
-    with suppress(ValueError, OverflowError):
-        return parse_time(iso(parse_time(text)))
-    raise ValueError(f"{text!r} is neither a time such as 2026-01-15 or 2026-01-15T12:00 (UTC) nor an age such as 12h")
 
 
 def _source_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--until", type=_moment, metavar="TIME", help="Only events before this."),
-        click.option("--since", type=_moment, metavar="TIME", help="Only events from a time (UTC) or an age, as 12h."),
+        click.option("--until", type=moment, metavar="TIME", help="Only events before this."),
+        click.option("--since", type=moment, metavar="TIME", help="Only events from a time (UTC) or an age, as 12h."),
         click.option("--region", help="The log group's region."),
         click.option("--log-group", metavar="NAME", help="Read this CloudWatch Logs group."),
         click.option("--ledger", is_flag=True, help="Read the ledger's incidents and actions."),
@@ -62,50 +49,36 @@ def _source_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _local_files() -> list[str]:
-    return sorted(glob.glob(glob.escape(paths.machine(paths.EVENTS).rpartition("/")[0]) + "/*.events*"))
+@contextmanager
+def _reading(
+    run: Run,
+    files: Sequence[str],
+    progress: ProgressLine | None,
+    ledger: bool = False,
+    log_group: str | None = None,
+    region: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+) -> Iterator[Reader]:
+    """A reader of the sources that a command's options name. Damaged lines are reported at the end."""
+    sources = files_at(files)
+    if ledger:
+        sources.append(LedgerEvents(partial(use_ledger, run)))
+    if log_group:
+        from slurm_hooks.history.cloudwatch import LogGroup
 
-
-class _History:
-    """The events that a command's options select."""
-
-    def __init__(
-        self,
-        run: Run,
-        files: list[str],
-        ledger: bool = False,
-        log_group: str | None = None,
-        region: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-    ) -> None:
-        chosen = sources.files_at(files)
-        if ledger:
-            chosen.append(LedgerEvents(functools.partial(use_ledger, run)))
-        if log_group:
-            from slurm_hooks.history.cloudwatch import LogGroup
-
-            start, end = (moment.timestamp() if moment else None for moment in (since, until))
-            chosen.append(LogGroup(log_group, region or run.node.region, start, end))
-        self.reader = sources.Reader(chosen, self._show_progress)
-        self.with_progress = sys.stderr.isatty()
-        self._span = (iso(since) if since else "", iso(until) if until else "~")
-
-    def _show_progress(self, lines: int) -> None:
-        if self.with_progress:
-            click.echo(f"\r{lines:,} events read", err=True, nl=False)
-
-    def within_span(self, events: Iterator[Event]) -> Iterator[Event]:
-        since, until = self._span
-        return events if self._span == ("", "~") else (event for event in events if since <= event.time < until)
-
-    def finish(self) -> None:
-        if self.with_progress:
-            click.echo("\r\x1b[K", err=True, nl=False)
-        if self.reader.damaged and self.reader.damaged == self.reader.lines:
-            raise Refusal(f"none of the {counted(self.reader.lines, 'line')} read is an event, a line of JSON")
-        if self.reader.damaged:
-            note(f"Passed over {counted(self.reader.damaged, 'damaged line')}.")
+        start, end = (time.timestamp() if time else None for time in (since, until))
+        sources.append(LogGroup(log_group, region or run.node.region, start, end))
+    reader = Reader(sources, progress.show) if progress else Reader(sources)
+    try:
+        yield reader
+    finally:
+        if progress:
+            progress.clear()
+    if reader.damaged and reader.damaged == reader.lines:
+        raise Refusal(f"none of the {counted(reader.lines, 'line')} read is an event, a line of JSON")
+    if reader.damaged:
+        note(f"Passed over {counted(reader.damaged, 'damaged line')}.")
 
 
 @click.command()
@@ -133,39 +106,31 @@ def events(
     """
     chosen = list(files)
     if not (files or source["ledger"] or source["log_group"]):
-        chosen = _local_files()
+        chosen = local_files()
         source["ledger"] = not chosen
         if follow:
             chosen.append(paths.machine(paths.EVENTS))
-    history = _History(looking_only(), chosen, **source)
-    history.with_progress &= not follow and not sys.stdout.isatty()
-    names = {name for listed in nodes for _, name in zip(range(100_000), hostlist.hosts(listed))}
-    kinds = {*types, *(f"compute-node-{kind}" for kind in types)}
-    rows = [] if as_json else [event_rows.HEADER]
+    progress = ProgressLine()
+    rows, row = ([], event_rows.json_line) if as_json else ([event_rows.HEADER], event_rows.row)
 
     def flush() -> None:
-        sys.stdout.buffer.write("".join(f"{row}\n" for row in rows).encode("utf-8", "backslashreplace"))
+        if sys.stdout.isatty():
+            progress.clear()
+        sys.stdout.buffer.write("\n".join([*rows, ""]).encode("utf-8", "backslashreplace"))
         sys.stdout.buffer.flush()
         rows.clear()
 
-    try:
-        for event in history.within_span(history.reader.follow(flush) if follow else history.reader.events()):
-            origin = event.origin
-            if (
-                (not names or origin.node in names or origin.instance in names)
-                and (not jobs or event.job in jobs)
-                and (not kinds or origin.type in kinds)
-                and (not verdicts or event.verdict in verdicts)
-                and (not as_json or history.reader.is_whole(event))
-            ):
-                rows.append(event_rows.json_line(event) if as_json else event_rows.row(event))
+    with _reading(looking_only(), chosen, None if follow else progress, **source) as reader:
+        read = within(reader.follow(flush) if follow else reader.events(), source["since"], source["until"])
+        try:
+            for event in matching(read, nodes, jobs, types, verdicts):
+                rows.append(row(event))
                 if len(rows) >= _ROWS_PER_WRITE:
                     flush()
-    except KeyboardInterrupt:
-        if not follow:
-            raise
-    flush()
-    history.finish()
+        except KeyboardInterrupt:
+            if not follow:
+                raise
+        flush()
 
 
 @click.command()
@@ -173,7 +138,7 @@ def events(
 @click.option("--output", "-o", required=True, type=click.Path(dir_okay=False), help="The page to write.")
 @click.option(
     "--silent-after",
-    type=_duration,
+    type=duration,
     default="1h",
     show_default=True,
     metavar="SPAN",
@@ -189,11 +154,10 @@ def report(files: tuple[str, ...], output: str, silent_after: timedelta, **sourc
         raise Refusal(f"{output} is one of the files to read")
     chosen = list(files)
     if not (files or source["ledger"] or source["log_group"]):
-        chosen, source["ledger"] = _local_files(), True
-    history = _History(looking_only(), chosen, **source)
-    fleet = Fleet(history.within_span(history.reader.events()))
-    history.finish()
-    Path(output).write_text(fleet_page.render(fleet, silent_after, history.reader.damaged), "utf-8")
+        chosen, source["ledger"] = local_files(), True
+    with _reading(looking_only(), chosen, ProgressLine(), **source) as reader:
+        fleet = Fleet(within(reader.events(), source["since"], source["until"]))
+    Path(output).write_text(fleet_page.render(fleet, silent_after, reader.damaged), "utf-8")
     click.echo(f"Wrote {output}: {counted(fleet.count, 'event')}, {counted(len(fleet.incidents), 'incident')}.")
 
 
@@ -225,10 +189,9 @@ def why(job_id: str, files: tuple[str, ...], log_group: str | None, region: str 
     except Refusal as refusal:
         blind_spot = refusal.message
     since = datetime.fromtimestamp(submitted - 86400, timezone.utc) if submitted else None
-    history = _History(run, list(files or _local_files()), log_group=log_group, region=region, since=since)
-    ends = [e for e in history.within_span(history.reader.events()) if e.job == number and e.origin.type == "job-end"]
-    sightings = job_story.sightings(notes, filter(history.reader.is_whole, ends), submitted)
-    history.finish()
+    with _reading(run, files or local_files(), ProgressLine(), False, log_group, region, since) as reader:
+        ends = matching(within(reader.events(), since, None), jobs=[number], types=["job-end"])
+        sightings = job_story.sightings(notes, ends, submitted)
     if not slurm and not sightings:
         raise Refusal(f"nothing is known of job {job_id}: {blind_spot or 'no node recorded a fault'}; {slurm_error}")
     click.echo(why_text.story(job_id, slurm, sightings, blind_spot))

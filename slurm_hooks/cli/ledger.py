@@ -8,7 +8,8 @@ from typing import Any, Callable
 import click
 
 from slurm_hooks import deadline
-from slurm_hooks.cli.common import Refusal, json_option, looking_only, note, print_json
+from slurm_hooks.cli.common import json_option, looking_only, note, print_json
+from slurm_hooks.cli.refusal import Refusal
 from slurm_hooks.deadline import Deadline
 from slurm_hooks.ledger.backend import Record
 from slurm_hooks.ledger.records import ACTIONS, CONDEMNED, INCIDENTS, Ledger, names_of

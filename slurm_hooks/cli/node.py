@@ -10,15 +10,8 @@ import click
 
 from node_spec import hardware
 from slurm_hooks.checks.catalog import finding_codes
-from slurm_hooks.cli.common import (
-    Refusal,
-    config_only,
-    finish_with_verdict,
-    json_option,
-    looking_only,
-    note,
-    require_root,
-)
+from slurm_hooks.cli.common import config_only, finish_with_verdict, json_option, looking_only, note, require_root
+from slurm_hooks.cli.refusal import Refusal
 from slurm_hooks.hooks import entry
 from slurm_hooks.hooks.verdict import clear_what_is_in_force, examine
 from slurm_hooks.model import EPILOG, HEALTH_CHECK, PROLOG

@@ -8,7 +8,8 @@ import sys
 import click
 
 from slurm_hooks.checks import catalog
-from slurm_hooks.cli.common import Refusal, json_option, looking_only, print_json
+from slurm_hooks.cli.common import json_option, looking_only, print_json
+from slurm_hooks.cli.refusal import Refusal
 from slurm_hooks.text import table
 from slurm_hooks.views import settings, verdict
 

@@ -7,9 +7,12 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta, timezone
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from node_spec.reading import text_at
 from slurm_hooks.events.health import EXCEPTION_EVENT
-from slurm_hooks.history.event import Event, Origin, findings_of, iso, parse_time
+from slurm_hooks.history.event import Event, Origin, findings_of
+from slurm_hooks.history.times import iso, parse_time
 from slurm_hooks.model import FAIL, PASS, PROLOG, REBOOT, REPLACE, SKIP, UNKNOWN, WARN, worst
 from slurm_hooks.remedies.announce import ACTION_EVENT, TAKEN
 from slurm_hooks.remedies.decision import HOLD
@@ -60,7 +63,7 @@ class Fleet:
             elif event.origin.type == ACTION_EVENT:
                 self._add_action(event)
             elif event.origin.type == EXCEPTION_EVENT and event.detail.get("health-check-name") == "Gpu":
-                self._add_check(event._replace(verdict=UNKNOWN), "Gpu")
+                self._add_check(replace(event, verdict=UNKNOWN), "Gpu")
 
     def _add_check(self, event: Event, name: str) -> None:
         latest = self._checks.get((event.origin.node, name))

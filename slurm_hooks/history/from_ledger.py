@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from typing import Any, Callable
 
 from slurm_hooks.events.health import HEALTH_CHECK_EVENT
-from slurm_hooks.history.event import iso
+from slurm_hooks.history.times import iso
 from slurm_hooks.ledger.backend import Record
 from slurm_hooks.ledger.records import ACTIONS, Ledger
 from slurm_hooks.model import FAIL

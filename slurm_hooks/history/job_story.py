@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -107,7 +106,7 @@ def sightings(notes: list[Record], events: Iterable[Event], submitted: float | N
     """The ledger's notes, and the `job-end` events of the nodes that the ledger has nothing on."""
     seen: dict[tuple[int, str], Sighting] = {}
     for event in events:
-        sighting = _from_job_end(event.origin.node, json.loads(event.line)["detail"])
+        sighting = _from_job_end(event.origin.node, event.detail)
         seen[sighting.attempt, sighting.node] = sighting
     for note in sorted(notes, key=lambda note: note["time"]):
         if submitted is None or note["time"] > submitted - _CLOCK_SLACK_SECONDS:  # Slurm reuses its ids

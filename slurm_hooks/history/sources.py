@@ -6,16 +6,17 @@ import gzip
 import heapq
 import io
 import itertools
-import json
 import os
 import sys
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, Callable, Protocol
 
+from slurm_hooks import paths
 from slurm_hooks.history.event import Event, parse
 from slurm_hooks.text import encoding_of
 
@@ -94,10 +95,10 @@ def _whole_lines(source: IO[bytes] | Iterator[bytes]) -> Iterator[bytes]:
     return iter(partial(readline, _MAX_LINE_BYTES), b"") if readline else iter(source)
 
 
-def files_at(paths: Sequence[str]) -> list[Source]:
+def files_at(given: Sequence[str]) -> list[Source]:
     """A folder stands for the event files in and below it, rotated ones too."""
     found: list[str] = []
-    for path in paths:
+    for path in given:
         if os.path.isdir(path):
             inside = sorted(str(file) for file in Path(path).rglob("*[._]events*") if file.is_file())
             if not inside:
@@ -108,10 +109,14 @@ def files_at(paths: Sequence[str]) -> list[Source]:
     return [EventsFile(path) for path in dict.fromkeys(found)]
 
 
+def local_files() -> list[str]:
+    return sorted(map(str, Path(paths.machine(paths.EVENTS)).parent.glob("*.events*")))
+
+
 class Reader:
     """The events of some sources, merged by time. Damaged lines are counted and passed over."""
 
-    def __init__(self, sources: Sequence[Source], progress: Callable[[int], None] = lambda lines: None) -> None:
+    def __init__(self, sources: Sequence[Source], progress: Callable[[str], None] = lambda text: None) -> None:
         self.sources = sources
         self.lines = 0
         self.damaged = 0
@@ -120,16 +125,8 @@ class Reader:
     def events(self, following: bool = False) -> Iterator[Event]:
         streams = [self._parsed(source.new_lines(following)) for source in self.sources]
         if 1 < len(streams) <= _MAX_MERGED:
-            return heapq.merge(*streams, key=lambda event: event.time)
+            return heapq.merge(*streams, key=attrgetter("time"))
         return itertools.chain.from_iterable(streams)
-
-    def is_whole(self, event: Event) -> bool:
-        """A job's record is only skimmed when it is read. Ask this before its line is used."""
-        try:
-            return bool(event.detail or json.loads(event.line))
-        except (ValueError, RecursionError):
-            self.damaged += 1
-            return False
 
     def follow(self, idle: Callable[[], None]) -> Iterator[Event]:
         while True:
@@ -144,7 +141,7 @@ class Reader:
                 continue
             self.lines += 1
             if not self.lines % _PROGRESS_EVERY:
-                self._progress(self.lines)
+                self._progress(f"{self.lines:,} events read")
             # There can be a BOM before an event, or the time that an export from CloudWatch adds.
             if line[0] != _OPENING_BRACE and line.startswith((b"\xef\xbb\xbf", b"20")):
                 line = line[line.find(b"{") :]

@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
 
-from slurm_hooks.history.event import iso
+from slurm_hooks.history.times import iso
 from slurm_hooks.operations.demo import play
 
 _NODES = 64

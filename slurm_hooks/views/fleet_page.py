@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-from slurm_hooks.history.event import parse_time
 from slurm_hooks.history.fleet import ACTION_STATES, POWERED_DOWN, SILENT, Fleet, NodeSummary
+from slurm_hooks.history.times import parse_time
 from slurm_hooks.text import counted, one_line
 
 _STATES = ("healthy", "warning", "unknown", "failing", *ACTION_STATES.values(), SILENT, POWERED_DOWN)

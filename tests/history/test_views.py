@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import re
 import subprocess
 import threading
@@ -9,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from slurm_hooks.history import event as event_module
+from slurm_hooks.history.event import parse
 from tests.support.machine import BIN, EVENTS, FIXTURES, wait_for
 
 STOCK_FAILURE = (FIXTURES / "aws/event_result_failure.jsonl").read_text()
@@ -55,10 +56,37 @@ def test_filters_over_rotated_gzipped_and_stock_files(node):
     assert node.cli("events", "--since", "yesterday").returncode == 2
 
 
-def test_the_quick_reading_of_a_line_agrees_with_json_and_sees_any_cut(node):
+def test_a_line_cut_anywhere_is_damaged(node):
     for line in (node.root / EVENTS).read_bytes().splitlines():
-        assert event_module.parse(line)[:5] == event_module._as_a_whole(line)[:5]
-        assert not any(event_module.parse(line[:end]) for end in range(len(line)))
+        assert parse(line).detail == json.loads(line)["detail"]
+        assert not any(parse(line[:end]) for end in range(len(line)))
+
+
+@pytest.mark.parametrize("output", ["\udcff", float("nan"), 2**70])
+@pytest.mark.parametrize("layout", [{}, {"separators": (",", ":"), "sort_keys": True}])
+def test_whatever_pythons_json_writes_is_read(output, layout):
+    written = {**json.loads(STOCK_FAILURE), "datetime": "2026-01-15T13:00:00+01:00"}
+    written["detail"]["health-check-output"] = output
+    event = parse(json.dumps(written, **layout).encode())
+
+    assert (event.time, event.origin.node, event.verdict) == ("2026-01-15T12:00:00.000+00:00", "gpu-st-p5-3", "fail")
+    assert repr(event.detail["health-check-output"]) == repr(output)
+
+
+@pytest.mark.parametrize("time", ["2026-02-30T12:00:00.000+00:00", "noon", None, "0001-01-01T00:00:00+01:00"])
+def test_an_event_with_no_real_time_is_damaged(time):
+    assert parse(json.dumps({**json.loads(STOCK_FAILURE), "datetime": time}).encode()) is None
+
+
+@pytest.mark.parametrize("command", [["events", "--job", "none"], ["report", "-o", "page.html"]])
+def test_progress_shows_on_a_terminal_only(node, command):
+    argv = [BIN / "slurm-hooks", *command, node.write("many", STOCK_FAILURE * 20_000)]
+    screen, terminal = os.openpty()
+    subprocess.run(argv, env=node.environment, cwd=node.root, stdout=terminal, stderr=terminal, check=True)
+    os.close(terminal)
+    with open(screen, "rb") as shown:
+        assert re.search(rb"20,000 events read\r\x1b\[K(TIME|Wrote)", shown.read1())
+    assert subprocess.run(argv, env=node.environment, cwd=node.root, capture_output=True).stderr == b""
 
 
 def test_follow_goes_on_through_a_rotation(node):
