@@ -16,6 +16,7 @@ from slurm_hooks.text import describe
 
 Send = Callable[[Any], None]
 SIGKILL = 9  # importing `signal` for this would cost every hook a millisecond
+_UNREAPED: set[int] = set()
 
 
 class Deadline:
@@ -99,7 +100,19 @@ def start(function: Callable[[], Any]) -> Child:
 
 def call(function: Callable[[], Any], deadline: Deadline) -> Any:
     """Run a function in a child. Its failure and its lateness are both raised as OSError."""
-    return start(function).result(deadline)
+    _reap()
+    child = start(function)
+    _UNREAPED.add(child.pid)
+    return child.result(deadline)
+
+
+def _reap() -> None:
+    """A call never waits for its child to exit, so a later one collects it. Else `--follow` would pile up zombies."""
+    for pid in list(_UNREAPED):
+        with suppress(ChildProcessError):  # reaped elsewhere, or our parent's child
+            if os.waitpid(pid, os.WNOHANG)[0] == 0:
+                continue
+        _UNREAPED.discard(pid)
 
 
 def _serve(work: Callable[[Send], None], pipe: int, keep: int) -> NoReturn:

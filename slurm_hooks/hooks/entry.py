@@ -51,10 +51,17 @@ def health_check_program() -> NoReturn:
         usage = "slurm-hooks-health-check takes no arguments. It is Slurm's HealthCheckProgram; see slurm-hooks --help."
         print(usage, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    release = paths.machine(paths.CURRENT_RELEASE)
-    if os.path.isdir(release):
-        os.execv(sys.executable, [sys.executable, "-I", "-c", _LAUNCH, HEALTH_CHECK, release])
-    main(HEALTH_CHECK)
+    child = os.fork()
+    if child == 0:
+        release = paths.machine(paths.CURRENT_RELEASE)
+        if os.path.isdir(release):
+            os.execv(sys.executable, [sys.executable, "-I", "-c", _LAUNCH, HEALTH_CHECK, release])
+        main(HEALTH_CHECK)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status not in (0, REFUSE):  # Slurm ignores this program's status, so nobody would hear of it
+        error = ChildProcessError(f"the {HEALTH_CHECK} did not run: {sys.executable} exited with status {status}")
+        Run(HEALTH_CHECK, False, finding_codes).report_error("Gpu", error)
+    os._exit(0)
 
 
 def run_hook(run: Run, probe: Probe | None = None) -> Report | None:

@@ -13,7 +13,6 @@ from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Snapshot
 
 Process = dict[str, Any]
-_COMM_LENGTH = 15
 _SECONDS_TO_DIE = 3
 _MAX_PROCESSES = 256
 
@@ -22,13 +21,12 @@ def find_leftovers(run: Run, snapshot: Snapshot) -> list[Process]:
     others = {job_id: entry for job_id, entry in roster.jobs(run).items() if job_id != run.job_id}
     live_jobs = (others.keys() | processes.jobs_with_steps()) - {run.job_id}
     shared_gpus = {address for entry in others.values() for address in entry["gpus"]}
-    allowed = {name[:_COMM_LENGTH] for name in run.settings["allowed_processes"]}
     left = []
     for gpu in (snapshot.gpus[index] for index in snapshot.job_gpus):
         for process in map(processes.describe_process, gpu.get("processes", [])[:_MAX_PROCESSES]):
             # A container started through a daemon shows no job, and may be that of a GPU's other user.
             anothers = process["job_id"] in live_jobs or (not process["job_id"] and gpu.get("pci") in shared_gpus)
-            if not anothers and process["name"] not in allowed:
+            if not anothers and not processes.is_among(process, run.settings["allowed_processes"]):
                 left.append({**process, "gpu": gpu.index, "killed": False})
     left = _staying(run, left, run.settings["thresholds"]["leftover_grace_seconds"])
     if left and run.hook == EPILOG and run.settings["kill_leftovers"] and run.enforcing and not live_jobs:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from slurm_hooks.job import roster
 from slurm_hooks.probes import processes
 from slurm_hooks.run import Run
 from slurm_hooks.snapshot import Gpu, Snapshot
-
-_COMM_LENGTH = 15
 
 
 class Holders:
@@ -18,15 +17,13 @@ class Holders:
     def __init__(self, run: Run, snapshot: Snapshot) -> None:
         self._run = run
         self._gpus: list[Gpu] = snapshot.get("gpus", [])
-        allowed = {name[:_COMM_LENGTH] for name in run.settings["allowed_processes"]}
-        self._users = {
-            gpu.index: [
-                p for p in map(processes.describe_process, gpu.get("processes", [])) if p["name"] not in allowed
-            ]
-            for gpu in self._gpus
-        }
+        self._users = {gpu.index: self._users_of(gpu) for gpu in self._gpus}
         # Slurm has told us which GPUs are ours, and torch shows no other.
         self._confined = bool(run.job_id and os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    def _users_of(self, gpu: Gpu) -> list[dict[str, Any]]:
+        running = map(processes.describe_process, gpu.get("processes", []))
+        return [each for each in running if not processes.is_among(each, self._run.settings["allowed_processes"])]
 
     def gpu_with(self, uuid: str) -> Gpu | None:
         """NVML's record of the GPU that CUDA knows by this UUID, which may be a MIG instance's."""

@@ -11,7 +11,8 @@ from slurm_hooks import paths
 from slurm_hooks.files import names_in, read_small
 from slurm_hooks.snapshot import Unread
 
-_FABRIC_MANAGER = "nv-fabricmanage"  # the kernel keeps 15 characters
+_NAME_LENGTH = 15  # what the kernel keeps of a process's name
+_FABRIC_MANAGER = "nv-fabricmanager"[:_NAME_LENGTH]
 _FABRIC_MANAGER_PID_FILE = "/run/nvidia-fabricmanager/nv-fabricmanager.pid"
 _STEP_TITLE = r"slurmstepd: \[(\d+)\."
 
@@ -56,6 +57,10 @@ def describe_process(pid: int) -> dict[str, Any]:
         "uid": int(uid[1]) if uid else None,
         "job_id": _job(pid),
     }
+
+
+def is_among(process: dict[str, Any], names: list[str]) -> bool:
+    return any(process["name"] == name[:_NAME_LENGTH] for name in names)
 
 
 def _job(pid: int) -> str | None:

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
-from tests.support.cluster import NOBODY, Cluster
+from tests.support.cluster import Cluster
 from tests.support.machine import REPOSITORY, codes, wait_for
+from tests.support.ordinary_user import NOBODY
 
 PREFLIGHT = "$PYTHON -m slurm_hooks preflight --device cpu --seconds 0.05"
 PYTHON_PATH = f"{Path(__file__).with_name('faults')}:{REPOSITORY}"

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from tests.support.cluster import NOBODY
 from tests.support.machine import BIN, REPOSITORY
+from tests.support.ordinary_user import NOBODY
 from tests.support.schemas import validate_events
 
 pytestmark = pytest.mark.slow

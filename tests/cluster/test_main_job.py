@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.cluster import NOBODY
 from tests.support.machine import codes, wait_for
+from tests.support.ordinary_user import NOBODY
 
 pytestmark = pytest.mark.slow
 REMAP_FAILED = "0 9 0 1"

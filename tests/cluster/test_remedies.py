@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.support import needs, nvml
-from tests.support.cluster import NOBODY
 from tests.support.machine import wait_for
+from tests.support.ordinary_user import NOBODY
 
 pytestmark = pytest.mark.slow
 WORN, NEEDS_RESET = {"remapped_rows": "0 9 0 1"}, {"ecc_uncorrected": 1}

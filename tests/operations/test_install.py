@@ -69,6 +69,15 @@ def test_a_hook_under_way_keeps_its_release_through_an_upgrade(node):
     assert start_prolog(node).wait() == 1
 
 
+def test_a_periodic_check_that_cannot_start_says_so(node):
+    node.cli("install")
+    node.write("opt/slurm-hooks/current/slurm_hooks/hooks/launch.py", "cut off in the mid")
+
+    assert (node.periodic(), node.slurm_calls()) == (0, [])
+    (error,) = node.errors()
+    assert "the health-check did not run" in error
+
+
 def test_uninstall_never_leaves_a_hook_folder_empty(node):
     node.cli("install")
     node.program(f"{HOOKS}/prolog.d/90_stock", "true")

@@ -15,7 +15,6 @@ from pathlib import Path
 
 from tests.support import needs
 from tests.support.machine import BIN, NO_AWS, Machine, wait_for
-from tests.support.ordinary_user import NOBODY as NOBODY
 from tests.support.ordinary_user import open_the_way
 
 _SLURM_CONF = """\
