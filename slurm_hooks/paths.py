@@ -14,6 +14,7 @@ RUNTIME = "/run/slurm-hooks"
 SPOOL = RUNTIME + "/spool"
 RELEASES = "/opt/slurm-hooks/releases"
 CURRENT_RELEASE = "/opt/slurm-hooks/current"
+INSTALL_RECORD = "/opt/slurm-hooks/install.json"
 
 _MACHINE_FOLDERS = ("/etc/", "/var/", "/run/", "/opt/", "/sys/", "/proc/", "/dev/")
 

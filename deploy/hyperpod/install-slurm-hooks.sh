@@ -20,6 +20,7 @@ install_hooks() {
     if [ -d "${ledger%/*}" ] && ! grep -qs ledger "$config"; then
         mkdir -p "$ledger" && printf '\n[ledger]\npath = "%s"\n' "$ledger" >>"$config"
     fi
+    ln -sf "$venv/bin/slurm-hooks" "$root/usr/local/bin/"
     timeout 180 "$venv/bin/slurm-hooks" install --mode "${2:-observe}"
 }
 

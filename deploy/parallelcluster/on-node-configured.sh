@@ -30,8 +30,9 @@ install_hooks() {
         package=$venv/${package##*/}
         ;;
     esac
-    timeout 600 "$venv/bin/pip" install --quiet "$package" &&
-        timeout 180 "$venv/bin/slurm-hooks" install "$@"
+    timeout 600 "$venv/bin/pip" install --quiet "$package" || return
+    ln -sf "$venv/bin/slurm-hooks" "$root/usr/local/bin/"
+    timeout 180 "$venv/bin/slurm-hooks" install "$@"
 }
 
 (install_hooks "$@") || echo "slurm-hooks was NOT installed; this node runs jobs unchecked" >&2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 
@@ -17,14 +18,24 @@ from slurm_hooks.operations import install as installer
 from slurm_hooks.run import Run
 from slurm_hooks.text import one_line
 
+
+def _hooks_folder(context: click.Context, parameter: click.Parameter, given: str) -> str:
+    folder = os.path.abspath(given)
+    if inside := re.match(r"(.*?)/(prolog|epilog)(\.d)?(/|$)", folder):
+        raise click.BadParameter(
+            f"Slurm runs every entry of a {inside[2]} folder, and a folder there would drain the node. "
+            f"Give the folder above it: {inside[1] or '/'}"
+        )
+    return folder
+
+
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would be done, and do nothing.")
 hooks_dir_option = click.option(
     "--hooks-dir",
-    default=installer.HOOKS_FOLDER,
-    show_default=True,
+    default=installer.hooks_folder_in_use,
     type=click.Path(file_okay=False),
-    callback=lambda context, parameter, path: os.path.abspath(path),
-    help="The folder that holds prolog.d and epilog.d.",
+    callback=_hooks_folder,
+    help=f"The folder that holds prolog.d and epilog.d. Default: the last one given, or {installer.HOOKS_FOLDER}.",
 )
 
 
@@ -57,7 +68,10 @@ def install(mode: str | None, recipe_metrics: bool, hooks_dir: str, dry_run: boo
         in_force = Run("install", False, finding_codes).settings["mode"]
         click.echo(f"The mode is {in_force}.")
         if mode == "observe" and run.node.platform == PARALLELCLUSTER:
-            note(f"That is for this node, but all nodes run the scripts. For all, set it in {paths.SHARED_CONFIG}.")
+            note(
+                "That is for this node, but all nodes run the scripts. For one switch, "
+                f"take `mode` out of {paths.LOCAL_CONFIG}, which wins, and set it in {paths.SHARED_CONFIG}."
+            )
         if mode not in (None, in_force):
             note(f"--mode {mode} is overridden on this node; `slurm-hooks config` shows by what.")
     click.echo("\n" + installer.slurm_settings(run.node.platform, hooks_dir))
@@ -75,6 +89,8 @@ def uninstall(hooks_dir: str, dry_run: bool) -> None:
     """
     if not dry_run:
         require_root("uninstall")
+    if not installer.has_scripts(hooks_dir):
+        note(f"There is no script of ours under {hooks_dir}. If they are elsewhere, give --hooks-dir.")
     _carry_out(installer.uninstall_steps(hooks_dir), dry_run)
     click.echo("Take HealthCheckProgram out of Slurm's settings, or the periodic check goes on.")
 

@@ -36,6 +36,13 @@ from slurm_hooks.views.progress import ProgressLine
 _ROWS_PER_WRITE = 500
 
 
+def _job_ids(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    ids = tuple(",".join(given).replace(",", " ").split())
+    if odd := [job for job in ids if not job.isdecimal()]:
+        raise click.BadParameter(f"{odd[0]!r} is not a plain number; for an array's task, give its JobIDRaw")
+    return ids
+
+
 def _source_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--until", type=moment, metavar="TIME", help="Only events before this."),
@@ -61,6 +68,8 @@ def _reading(
     until: datetime | None = None,
 ) -> Iterator[Reader]:
     """A reader of the sources that a command's options name. Damaged lines are reported at the end."""
+    if since and until and since >= until:
+        raise Refusal("--since must be earlier than --until")
     sources = files_at(files)
     if ledger:
         sources.append(LedgerEvents(partial(use_ledger, run)))
@@ -84,8 +93,8 @@ def _reading(
 @click.command()
 @_source_options
 @click.option("--node", "nodes", multiple=True, help="A node's name or instance id, or a list such as gpu-[1-4].")
-@click.option("--job", "jobs", multiple=True, help="A job's id.")
-@click.option("--type", "types", multiple=True, help="An event type; `compute-node-` can be left off.")
+@click.option("--job", "jobs", multiple=True, callback=_job_ids, help="A job's id, or several, as 10,11.")
+@click.option("--type", "types", multiple=True, help="An event type, such as health-check, exception, action, job-end.")
 @click.option("--verdict", "verdicts", multiple=True, type=click.Choice(STATUSES), help="A health check's verdict.")
 @click.option("--json", "as_json", is_flag=True, help="Print the events as JSON lines.")
 @click.option("--follow", "-f", is_flag=True, help="Go on printing events as they come.")
@@ -122,6 +131,7 @@ def events(
 
     with _reading(looking_only(), chosen, None if follow else progress, **source) as reader:
         read = within(reader.follow(flush) if follow else reader.events(), source["since"], source["until"])
+        event = None
         try:
             for event in matching(read, nodes, jobs, types, verdicts):
                 rows.append(row(event))
@@ -131,6 +141,8 @@ def events(
             if not follow:
                 raise
         flush()
+    if event is None:
+        note(f"No event matches, of {reader.lines - reader.damaged:,} read.")
 
 
 @click.command()

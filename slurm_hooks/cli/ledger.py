@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any, Callable
 
@@ -19,21 +20,24 @@ from slurm_hooks.text import counted, describe, one_line, table, utc
 from slurm_hooks.views import incidents
 
 _PATIENCE_SECONDS = 120
+_note_once = functools.cache(note)  # a command may use the ledger many times
 
 
 def use_ledger(run: Run, work: Callable[[Ledger], Any]) -> Any:
     """Do some work on the configured ledger, in a child, so that a dead file server cannot hang us."""
 
-    def with_count() -> tuple[Any, int]:
+    def with_count() -> tuple[Any, int, bool]:
         opened = Ledger.open(run.settings, run.node.region)
-        return work(opened), opened.unreadable
+        return work(opened), opened.unreadable, opened.backend.shared
 
     try:
-        result, unreadable = deadline.call(with_count, Deadline(_PATIENCE_SECONDS))
+        result, unreadable, shared = deadline.call(with_count, Deadline(_PATIENCE_SECONDS))
     except OSError as error:
         raise Refusal(f"the ledger: {describe(error)}") from None
+    if not shared:
+        _note_once("No shared ledger can be seen from this host, so only its own records are read; see ledger.path.")
     if unreadable:
-        note(f"Passed over {counted(unreadable, 'ledger record')}: damaged, or written by a later release.")
+        _note_once(f"Passed over {counted(unreadable, 'ledger record')}: damaged, or written by a later release.")
     return result
 
 
@@ -127,7 +131,10 @@ def forget(name: str) -> None:
     """
     removed = use_ledger(looking_only(), lambda opened: opened.forget(name))
     if not removed:
-        raise Refusal(f"no incident, instance or GPU UUID {name} in the ledger; see `slurm-hooks ledger list`")
+        raise Refusal(
+            f"no incident, instance id or GPU UUID {name} in the ledger; see `slurm-hooks ledger list`. "
+            "A node's name will not do, since it outlives its instances."
+        )
     click.echo("\n".join(f"Removed {one_line(key)}" for key in removed))
 
 

@@ -87,7 +87,7 @@ def _by_hand(hook: str, when: str) -> click.Command:
         require_root(f"the {hook}")
         run = Run(hook, True, finding_codes)
         run.log.echo = note
-        report = entry.run_hook(run)
+        report = entry.run_hook(run, by_hand=True)
         if report:
             click.echo(verdict.summary(report))
         sys.exit(int(run.refusing))

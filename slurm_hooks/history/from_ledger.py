@@ -13,7 +13,7 @@ from slurm_hooks.history.times import iso
 from slurm_hooks.ledger.backend import Record
 from slurm_hooks.ledger.records import ACTIONS, Ledger
 from slurm_hooks.model import FAIL
-from slurm_hooks.remedies.announce import ACTION_EVENT
+from slurm_hooks.remedies.announce import ACTION_EVENT, action_message
 
 _SECONDS_BETWEEN_POLLS = 10
 
@@ -39,7 +39,7 @@ class LedgerEvents:
 
 def _event(record: Record) -> dict[str, Any]:
     if "action" in record:
-        kind, message = ACTION_EVENT, f"Action {record['action']} on {record['node']} {record['outcome']}"
+        kind, message = ACTION_EVENT, action_message(record["action"], record["node"], record["outcome"])
         detail = record
     else:
         kind, message = HEALTH_CHECK_EVENT, f"Incident {record['id']}"

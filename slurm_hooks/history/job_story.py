@@ -48,7 +48,8 @@ class SeveralJobs(Exception):
     def __init__(self, job_id: str, states: list[str]) -> None:
         counts = ", ".join(f"{count} {state}" for state, count in Counter(states).most_common())
         super().__init__(
-            f"{job_id} stands for {len(states)} jobs ({counts}); ask about one, as {job_id}_0 or {job_id}+0"
+            f"{job_id} stands for {len(states)} jobs ({counts}); "
+            f"ask about one, as {job_id}_TASK for an array or {job_id}+PART for a heterogeneous job"
         )
 
 

@@ -11,6 +11,7 @@ from slurm_hooks.history.event import Event
 from slurm_hooks.history.times import iso
 
 _MAX_HOSTS = 100_000
+_TYPE_PREFIXES = ("", "compute-node-", "compute-node-health-check-")
 
 
 def within(events: Iterator[Event], since: datetime | None, until: datetime | None) -> Iterator[Event]:
@@ -27,13 +28,13 @@ def matching(
     types: Collection[str] = (),
     verdicts: Collection[str] = (),
 ) -> Iterator[Event]:
-    """`nodes` are instance ids or Slurm's host lists; a type may lack its `compute-node-`."""
+    """`nodes` are instance ids or Slurm's host lists; a type may be given by its last words."""
     if verdicts:
         events = (event for event in events if event.verdict in verdicts)
     if jobs:
         events = (event for event in events if event.job in jobs)
     if types:
-        kinds = {*types, *(f"compute-node-{kind}" for kind in types)}
+        kinds = {prefix + kind for kind in types for prefix in _TYPE_PREFIXES}
         events = (event for event in events if event.origin.type in kinds)
     if nodes:
         names = {name for listed in nodes for name in islice(hostlist.hosts(listed), _MAX_HOSTS)}

@@ -64,7 +64,7 @@ def health_check_program() -> NoReturn:
     os._exit(0)
 
 
-def run_hook(run: Run, probe: Probe | None = None) -> Report | None:
+def run_hook(run: Run, probe: Probe | None = None, by_hand: bool = False) -> Report | None:
     """Run a hook. None if it crashed, which is published and takes nothing away."""
     report: Report | None = None
     with run.step("Gpu"):
@@ -82,7 +82,7 @@ def run_hook(run: Run, probe: Probe | None = None) -> Report | None:
     with run.step("Config"):
         _tell_of_broken_config(run)
     last = {"time": time.time(), "verdict": report.verdict if report else "crashed", "release": __version__}
-    run.state.instance.write(f"last-{run.hook}", {**last, "by_slurm": "SLURMD_NODENAME" in os.environ})
+    run.state.instance.write(f"last-{run.hook}", {**last, "by_slurm": not by_hand and "SLURMD_NODENAME" in os.environ})
     for problem in dict.fromkeys(run.problems):
         run.report_error("State", OSError(problem))
     return report

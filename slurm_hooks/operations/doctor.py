@@ -6,6 +6,7 @@ import fnmatch
 import os
 import re
 import shlex
+import shutil
 import stat
 import sys
 import time
@@ -18,7 +19,7 @@ import jsonschema
 from node_spec import hardware, parallelcluster
 from node_spec.node import HYPERPOD, PARALLELCLUSTER
 from node_spec.reading import read_object
-from slurm_hooks import __version__, deadline, files, paths
+from slurm_hooks import deadline, files, paths
 from slurm_hooks.checks.declare import Context
 from slurm_hooks.deadline import Deadline
 from slurm_hooks.hooks.reading import read_node
@@ -68,6 +69,10 @@ def _seconds(value: str) -> int:
     return int(number[0]) if number else 0
 
 
+def _can_run(program: str) -> bool:
+    return any(map(shutil.which, (program, paths.machine(program))))
+
+
 def _config(run: Run) -> Iterator[Result]:
     for error in run.config.errors:
         yield Result("config", FAIL, error, "Mend the file. Until then the hooks only observe.")
@@ -76,6 +81,10 @@ def _config(run: Run) -> Iterator[Result]:
     for path in run.config.contents:
         if run.config.contents[path] and not run.config.notes and os.stat(path).st_mode & stat.S_IWOTH:
             yield Result("config", FAIL, f"anyone can write {path}, which names what root runs", f"chmod o-w {path}")
+    commands = {f"site_checks.{name}": check["command"] for name, check in run.settings["site_checks"].items()}
+    for key, command in {**commands, "notify_command": run.settings.get("notify_command")}.items():
+        if command and not _can_run(program := command if isinstance(command, str) else command[0]):
+            yield Result("config", FAIL, f"{key}: {program} is not a program here", "Mend the path, or chmod +x it.")
     if not run.config.errors:
         yield Result("config", PASS, f"valid; the mode is {run.settings['mode']}")
 
@@ -107,7 +116,7 @@ def _package() -> Iterator[Result]:
         yield Result("package", PASS, f"the hooks run {release.folder()}")
     elif os.path.isdir(paths.machine(paths.CURRENT_RELEASE)):
         running = os.path.realpath(paths.machine(paths.CURRENT_RELEASE))
-        yield Result("package", WARN, f"the hooks run {running}, not this {__version__}", _INSTALL)
+        yield Result("package", WARN, f"the hooks run {running}, not this command's {release.folder().name}", _INSTALL)
     else:
         yield Result("package", WARN, "this node has no release, so an upgrade could mix versions", _INSTALL)
     if os.stat(sys.prefix).st_uid not in (0, os.stat(paths.root() or "/").st_uid):
@@ -138,8 +147,11 @@ def _slurm_settings(run: Run, settings: dict[str, str], hooks_folder: str) -> It
         if not any(fnmatch.fnmatchcase(path, p) for p in patterns for path in (script, paths.machine(script))):
             fix = f"Set {hook.title()}={hooks_folder}/{hook}.d/* in slurm.conf, or give --hooks-dir."
             problems.append((FAIL, f"{hook.title()} does not name {script}", fix))
-    if "slurm-hooks-health-check" not in settings.get("HealthCheckProgram", ""):
+    program = settings.get("HealthCheckProgram", "").strip()
+    if "slurm-hooks-health-check" not in program:
         problems.append((WARN, "HealthCheckProgram is not ours, so an idle node is never checked", _ADD_SETTING))
+    elif not _can_run(program):
+        problems.append((FAIL, f"HealthCheckProgram {program} is not a program on this node", _ADD_SETTING))
     elif not _seconds(settings.get("HealthCheckInterval", "")):
         problems.append((FAIL, "HealthCheckInterval is 0, so HealthCheckProgram never runs", _ADD_SETTING))
     if "Alloc" not in settings.get("PrologFlags", ""):
@@ -202,7 +214,8 @@ def _ledger(run: Run) -> Iterator[Result]:
     try:
         seen = deadline.call(look, Deadline(run.settings["ledger"]["timeout_seconds"]))
     except OSError as error:
-        yield Result("ledger", FAIL, describe(error), "Until it answers, nodes are held in place of being replaced.")
+        message = f"{describe(error)}; until it answers, nodes are held in place of being replaced"
+        yield Result("ledger", FAIL, message, "Check ledger.path and its mount, or ledger.table and the IAM policy.")
         return
     if seen["shared"]:
         yield Result("ledger", PASS, seen["place"])

@@ -18,6 +18,7 @@ from node_spec.reading import read_object, text_at
 from slurm_hooks import files, paths
 from slurm_hooks.commands import Command
 from slurm_hooks.deadline import Deadline
+from slurm_hooks.events.writers import tell_stderr
 from slurm_hooks.job.recipe import get_account_id
 from slurm_hooks.job.start import known_account_id
 from slurm_hooks.operations import release
@@ -66,8 +67,17 @@ def script_text(hook: str) -> str:
 
 def health_check_program() -> str:
     """The console script, which pip puts beside the `slurm-hooks` command."""
-    command = sys.argv[0] if sys.argv[0].endswith("/slurm-hooks") else sys.executable
-    return str(Path(command).absolute().with_name("slurm-hooks-health-check"))
+    # The command is often a link from /usr/local/bin. The interpreter is a link too, but out of its venv.
+    command = Path(sys.argv[0]).resolve()
+    beside = command if command.name == "slurm-hooks" else Path(sys.executable)
+    return str(beside.with_name("slurm-hooks-health-check"))
+
+
+def hooks_folder_in_use() -> str:
+    """The one that the last install on this node was given."""
+    with suppress(OSError, ValueError):
+        return text_at(read_object(paths.machine(paths.INSTALL_RECORD)), "hooks_dir") or HOOKS_FOLDER
+    return HOOKS_FOLDER
 
 
 def install_steps(run: Run, hooks_folder: str, mode: str | None, recipe_metrics: bool) -> Iterator[Step]:
@@ -84,8 +94,15 @@ def install_steps(run: Run, hooks_folder: str, mode: str | None, recipe_metrics:
     if recipe_metrics or os.path.exists(paths.machine(_AGENT_CONFIG)):
         logs.append(paths.machine(paths.TELEMETRY))
     yield from _write(paths.machine(LOGROTATE), _ROTATION.format(logs=" ".join(f'"{log}"' for log in logs)))
+    if hooks_folder != hooks_folder_in_use():
+        record = json.dumps({"version": 1, "hooks_dir": hooks_folder})
+        yield from _write(paths.machine(paths.INSTALL_RECORD), record + "\n")
     for hook, name in SCRIPTS.items():
         yield from _write(paths.machine(f"{hooks_folder}/{name}"), script_text(hook), 0o755)
+
+
+def has_scripts(hooks_folder: str) -> bool:
+    return any(os.path.lexists(paths.machine(f"{hooks_folder}/{name}")) for name in SCRIPTS.values())
 
 
 def uninstall_steps(hooks_folder: str) -> Iterator[Step]:
@@ -155,6 +172,8 @@ def _config_steps(run: Run, mode: str | None) -> Iterator[Step]:
     values = {"mode": mode}
     if not known_account_id(run) and (run.node.platform != SLURM or run.node.region):
         values["account_id"] = get_account_id(run.node.region)
+        if not values["account_id"]:
+            tell_stderr("Only recipe telemetry needs the account id. To give it, set `account_id` in the config.")
     path = Path(paths.machine(paths.LOCAL_CONFIG)).resolve()  # it may be a link into a site's own tree
     before = decode(path.read_bytes()) if path.exists() else ""
     text = before

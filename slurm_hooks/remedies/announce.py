@@ -7,7 +7,7 @@ from typing import Any
 
 from slurm_hooks.commands import Command
 from slurm_hooks.events.publisher import ERROR, WARNING
-from slurm_hooks.remedies.decision import BRAKED, Decision
+from slurm_hooks.remedies.decision import BRAKED, REPORT, Decision
 from slurm_hooks.run import Run
 from slurm_hooks.text import one_line
 
@@ -27,11 +27,15 @@ def decision_facts(decision: Decision) -> dict[str, Any]:
     }
 
 
+def action_message(action: str, node: str, outcome: str) -> str:
+    return f"Failure on {node} only reported" if action == REPORT else f"Action {action} on {node} {outcome}"
+
+
 def publish_action(
     run: Run, action: str, outcome: str, cause: str, facts: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
     """Publish and log an action. Returns the event's message and detail."""
-    message = f"Action {action} on {run.node.name} {outcome}" + (f": {cause}" if cause else "")
+    message = action_message(action, run.node.name, outcome) + (f": {cause}" if cause else "")
     detail = {
         "job-id": run.job_id,
         "hook": run.hook,

@@ -64,7 +64,7 @@ def release(ledger: Ledger) -> list[str]:
 
     def change(state: Record) -> Record | None:
         stopped[:] = state["on"]
-        return {"slots": [], "on": {}} if stopped else None
+        return {"slots": [], "on": {}} if stopped or state["slots"] else None
 
     _update(ledger, change)
     return stopped

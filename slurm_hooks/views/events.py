@@ -14,7 +14,7 @@ HEADER = f"{'TIME (UTC)':<19}  {'NODE':<18}  {'JOB':<8}  {'TYPE':<22}  {'VERDICT
 def row(event: Event) -> str:
     time, origin, what, detail = event.time, event.origin, event.message, event.detail
     if event.verdict and "hook" in detail:
-        what = f"{detail['hook']} {detail.get('health-check-name', '')}"
+        what = f"{detail['hook']} {detail.get('health-check-name', '')}".rstrip()
         if detail.get("findings"):
             what += ": " + "; ".join(f"{f['code']}: {text_at(f, 'message')}" for f in findings_of(event))
     elif "error" in detail or "reason" in detail:

@@ -54,7 +54,8 @@ def _nodes(nodes: list[NodeSummary]) -> str:
         (n for n in nodes if n.state not in ("healthy", SILENT, POWERED_DOWN)), key=lambda n: -_STATES.index(n.state)
     )
     rows = ((n.name, n.state, n.note, n.origin.instance, _when(n.last_check)) for n in troubled)
-    listing = _table(("Node", "State", "Findings", "Instance", "Last result"), rows, "No node needs attention.")
+    otherwise = "No node needs attention." if nodes else "No node's result was among the events read."
+    listing = _table(("Node", "State", "Findings", "Instance", "Last result"), rows, otherwise)
     return f'<ul class="legend">{legend}</ul><div class="grid">{cells}</div>{listing}'
 
 

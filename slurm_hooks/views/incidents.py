@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from slurm_hooks.ledger.backend import Record
 from slurm_hooks.model import REBOOT, GpuRef
+from slurm_hooks.remedies.decision import REPORT
 from slurm_hooks.snapshot import Snapshot
 from slurm_hooks.text import one_line, table, utc
 
@@ -13,8 +14,12 @@ def gpu_of(record: Record) -> GpuRef | None:
     return GpuRef(gpu.get("index"), gpu.get("uuid"), gpu.get("pci")) if gpu else None
 
 
+def _done(action: Record) -> str:
+    return "only reported" if action["action"] == REPORT else f"{action['action']} {action['outcome']}"
+
+
 def listing(incidents: list[Record], actions: list[Record], condemned: list[Record]) -> str:
-    latest = {(a["instance_id"], a["boot_id"]): f"{a['action']} {a['outcome']}" for a in actions}
+    latest = {(a["instance_id"], a["boot_id"]): _done(a) for a in actions}
     rows = [
         (
             utc(i["time"]),
@@ -71,7 +76,7 @@ def ticket_as_text(facts: Record) -> str:
         "NVIDIA driver": facts["driver_version"] or "unknown",
         "Fault": f"{finding['code']}{f' on {culprit}' if culprit else ''}: {finding['message']}",
         "Earlier reboots (UTC)": ", ".join(facts["earlier_reboots_utc"]) or "none",
-        "Actions (UTC)": ", ".join(f"{a['action']} {a['outcome']} {a['time_utc']}" for a in facts["actions"]) or "none",
+        "Actions (UTC)": ", ".join(f"{_done(a)} {a['time_utc']}" for a in facts["actions"]) or "none",
     }
     parts = ["\n".join(f"{name + ':':<23}{one_line(value)}" for name, value in head.items())]
     rows = [

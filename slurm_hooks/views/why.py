@@ -49,7 +49,11 @@ def story(job_id: str, slurm: SlurmsView | None, sightings: list[Sighting], blin
 def _ending(attempt: Attempt) -> str:
     code, _, signal = attempt.exit_code.partition(":")
     failed = f"was killed by signal {signal}" if signal not in ("", "0") else f"failed with exit code {code}"
-    ending = failed if attempt.state == "FAILED" else _ENDINGS.get(attempt.state, f"is {attempt.state}")
+    ending = (
+        failed
+        if attempt.state == "FAILED"
+        else _ENDINGS.get(attempt.state, f"is {attempt.state or 'in no known state'}")
+    )
     return f"Slurm says that it {ending}{f' on {attempt.nodes}' if attempt.nodes else ''}."
 
 

@@ -56,6 +56,39 @@ def test_filters_over_rotated_gzipped_and_stock_files(node):
     assert node.cli("events", "--since", "yesterday").returncode == 2
 
 
+def test_filters_as_people_type_them(node):
+    node.hook("prolog", {"SLURM_HOOKS_PYTHON": "/no/python"}, job=3)
+
+    assert [event["detail"]["job-id"] for event in listed(node, "--type", "exception")] == ["3"]
+    assert {event["detail"]["job-id"] for event in listed(node, "--job", "1,3")} == {"1", "3"}
+    assert f"No event matches, of {len(node.events())} read" in node.cli("events", "--node", "gpu-*").stderr
+    assert "JobIDRaw" in node.cli("events", "--job", "5_1").stderr
+    assert "must be earlier" in node.cli("events", "--since", "1h", "--until", "2h").stderr
+
+
+def test_a_host_that_sees_no_shared_ledger_gives_no_all_clear(make_machine):
+    login = make_machine("c7i.large", platform="slurm")
+
+    for command in (["brake"], ["ledger", "list"], ["events"], ["report", "-o", login.root / "page"]):
+        assert login.cli(*command).stderr.count("No shared ledger can be seen") == 1
+    assert "No node needs attention" not in (login.root / "page").read_text()
+
+
+def test_releasing_frees_the_slots_of_a_brake_that_is_off(node):
+    assert "1 of 10 slots" in node.cli("brake").stdout
+    assert "0 of 10 slots" in node.cli("brake", "--release").stdout
+
+
+def test_a_failure_that_is_only_reported_says_so(make_machine):
+    node = make_machine()
+    node.configure('actions.replace = "report"')
+    node.set(3, remapped_rows="0 9 0 1")
+    node.prolog()
+
+    assert f"Failure on {node.name} only reported: configured" in node.cli("events").stdout
+    assert "only reported" in node.cli("ledger", "list").stdout
+
+
 def test_a_line_cut_anywhere_is_damaged(node):
     for line in (node.root / EVENTS).read_bytes().splitlines():
         assert parse(line).detail == json.loads(line)["detail"]
@@ -78,7 +111,9 @@ def test_an_event_with_no_real_time_is_damaged(time):
     assert parse(json.dumps({**json.loads(STOCK_FAILURE), "datetime": time}).encode()) is None
 
 
-@pytest.mark.parametrize("command", [["events", "--job", "none"], ["report", "-o", "page.html"]])
+@pytest.mark.parametrize(
+    "command", [["events", "--job", "4242", "--until", "2000-01-01"], ["report", "-o", "page.html"]]
+)
 def test_progress_shows_on_a_terminal_only(node, command):
     argv = [BIN / "slurm-hooks", *command, node.write("many", STOCK_FAILURE * 20_000)]
     screen, terminal = os.openpty()
@@ -86,7 +121,7 @@ def test_progress_shows_on_a_terminal_only(node, command):
     os.close(terminal)
     with open(screen, "rb") as shown:
         assert re.search(rb"20,000 events read\r\x1b\[K(TIME|Wrote)", shown.read1())
-    assert subprocess.run(argv, env=node.environment, cwd=node.root, capture_output=True).stderr == b""
+    assert subprocess.run(argv, env=node.environment, cwd=node.root, capture_output=True).stderr.count(b"\r") == 0
 
 
 def test_follow_goes_on_through_a_rotation(node):

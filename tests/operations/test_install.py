@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -88,6 +89,47 @@ def test_uninstall_never_leaves_a_hook_folder_empty(node):
     assert (node.events(), "Nothing to change" in node.cli("uninstall").stdout) == ([], True)
 
 
+def test_a_chosen_hooks_folder_is_remembered(node):
+    node.cli("install", "--hooks-dir", "/etc/slurm")
+    node.program("etc/slurm/prolog.d/10_theirs", "true")
+
+    assert "Nothing to change" in node.cli("install").stdout
+    assert re.search(r"ok +prolog .*/etc/slurm/prolog.d/95_slurm_hooks runs", node.cli("doctor").stdout)
+    assert "no script of ours under /etc/other" in node.cli("uninstall", "--hooks-dir", "/etc/other").stderr
+    node.cli("uninstall")
+    assert os.listdir(node.root / "etc/slurm/prolog.d") == ["10_theirs"]
+
+
+@pytest.mark.parametrize("inside", ["prolog.d", "epilog.d/", "prolog/ours"])
+def test_nothing_is_installed_inside_a_folder_that_slurm_runs(node, inside):
+    before = tree(node)
+    result = node.cli("install", "--hooks-dir", f"/etc/slurm/{inside}")
+
+    assert (result.returncode, tree(node)) == (2, before)
+    assert result.stderr.endswith("Give the folder above it: /etc/slurm\n")
+
+
+def test_the_health_check_program_is_found_through_a_link_to_the_command(node):
+    (node.root / "slurm-hooks").symlink_to(BIN / "slurm-hooks")
+    printed = subprocess.check_output([node.root / "slurm-hooks", "install", "--dry-run"], env=node.environment)
+
+    assert os.path.samefile(re.search(rb"HealthCheckProgram: (.*)", printed)[1], BIN / "slurm-hooks-health-check")
+
+
+def test_doctor_sees_programs_that_are_missing_and_runs_by_hand(node):
+    node.configure('notify_command = ["/no/pager", "-a"]\nsite_checks.disk.command = "/no/check"')
+    node.set_slurm(config="HealthCheckProgram = /no/slurm-hooks-health-check")
+    node.cli("prolog", env=node.job_environment())
+    said = node.cli("doctor").stdout
+
+    assert re.findall(r"^fail .* (/no/\S+) is not a program", said, re.M) == [
+        "/no/check",
+        "/no/pager",
+        "/no/slurm-hooks-health-check",
+    ]
+    assert re.search("warn +last prolog .* by hand", said)
+
+
 def test_recipe_metrics_and_log_rotation(node):
     needs.root("for logrotate's su")
     agent = "opt/aws/amazon-cloudwatch-agent"
@@ -154,6 +196,7 @@ def test_doctor_names_each_problem_with_its_fix(node):
 def test_a_bootstrap_script_installs_and_never_fails_the_boot(node, script, pip_works):
     node.program("opt/slurm-hooks/venv/bin/pip", "true" if pip_works else "false")
     (node.root / "opt/slurm-hooks/venv/bin/slurm-hooks").symlink_to(BIN / "slurm-hooks")
+    (node.root / "usr/local/bin").mkdir(parents=True)
     environment = {**node.environment, "PATH": f"{BIN}:{os.defpath}"}
     result = subprocess.run(
         [REPOSITORY / "deploy" / script, "a.whl", "enforce"], env=environment, capture_output=True, text=True
@@ -161,6 +204,7 @@ def test_a_bootstrap_script_installs_and_never_fails_the_boot(node, script, pip_
 
     assert (result.returncode, "NOT installed" in result.stderr) == (0, not pip_works)
     assert (node.root / HOOKS / "prolog.d/95_slurm_hooks").exists() == pip_works
+    assert (node.root / "usr/local/bin/slurm-hooks").exists() == pip_works
 
 
 @pytest.mark.slow
