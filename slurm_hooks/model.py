@@ -65,7 +65,7 @@ class CheckResult(NamedTuple):
     group: str  # the name that it is published under: Gpu, Efa, Storage or a site check's own
     status: str
     findings: list[Finding]
-    cause: str = ""  # why it is skip or unknown
+    cause: str = ""  # why it, or a part of it, is skip or unknown
     seconds: float = 0.0
 
     def to_json(self) -> dict[str, Any]:

@@ -35,10 +35,11 @@ class Burner:
         # As integers: a NaN differs from itself, and 0.0 equals -0.0.
         self._bits = self.output.view(torch.int64)
         self._firsts = []
+        self.wrong_products = torch.zeros((), dtype=torch.int64, device=device.place)
         for left in self.lefts:
             torch.matmul(left, self.right, out=self.output)
             self._firsts.append(self._bits.clone())
-        self.wrong_products = torch.zeros((), dtype=torch.int64, device=device.place)
+            self.wrong_products += ~self.output.isfinite().all()  # the same NaN every time would agree with itself
 
     def batch(self) -> None:
         for _ in range(_TURNS_PER_BATCH):

@@ -9,6 +9,7 @@ _SUBJECTS = (
     "pcie",
     "nvlink",
     "fabric",
+    "recovery",
     "leftovers",
     "efa",
     "site",

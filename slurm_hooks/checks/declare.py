@@ -11,6 +11,7 @@ from slurm_hooks.model import FAIL, NONE, REBOOT, Finding, GpuRef
 from slurm_hooks.snapshot import Gpu, Snapshot, Unread
 
 GPU_GROUP = "Gpu"
+WHOLE_NODE = GpuRef()  # as the `gpu` of a GPU check's finding: it is about no one GPU
 _SHORTEST_WINDOW_SECONDS = 60  # one error in the second between two hooks is not 60 a minute
 
 
@@ -61,10 +62,14 @@ class Context:
             return True
         return bool(snapshot.get("known_gpus") or snapshot.get("stuck_probe_seconds"))
 
-    def excuse_while_booting(self, what: str) -> None:
+    @property
+    def booting(self) -> bool:
         uptime = self.snapshot.get("uptime")
-        if uptime is not None and uptime < self.limits["boot_grace_seconds"]:
-            raise Unread(f"{what} {uptime:.0f} s after boot; a later run decides", applies=False)
+        return uptime is not None and bool(uptime < self.limits["boot_grace_seconds"])
+
+    def excuse_while_booting(self, what: str) -> None:
+        if self.booting:
+            raise Unread(f"{what} {self.snapshot.uptime:.0f} s after boot; a later run decides", applies=False)
 
     def growth(self, device: str, name: str, now: int) -> tuple[int, float]:
         """How much a counter has grown since the earlier sample, in all and per minute."""

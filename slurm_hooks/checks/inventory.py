@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from slurm_hooks.checks.declare import Context, Rule, gpu_check, node_check
-from slurm_hooks.model import FAIL, NONE, REBOOT, REPLACE, RESET, WARN, Finding
+from slurm_hooks.model import FAIL, HEALTH_CHECK, REBOOT, REPLACE, RESET, Finding
 from slurm_hooks.snapshot import Gpu, Snapshot, Unread
 from slurm_hooks.text import counted
 
@@ -45,11 +45,6 @@ RESET_REQUIRED = Rule(
     "Reset the GPU or reboot.",
     unusable=True,
 )  # fmt: skip
-RECOVERY_ACTION = Rule(
-    "gpu.recovery_action", FAIL, RESET,
-    "The driver itself asks for a reset or a reboot. A request to recover the IMEX domain only warns.",
-    "Do as it asks. A request to reboot shows on every GPU; the kernel log names the culprit.",
-)  # fmt: skip
 CONDEMNED = Rule(
     "gpu.condemned", FAIL, REPLACE,
     "The ledger says that this GPU was replaced for a fault under another instance id.",
@@ -57,16 +52,6 @@ CONDEMNED = Rule(
     "after a repair, `slurm-hooks ledger forget UUID`.",
 )  # fmt: skip
 
-# NVML's recovery actions: the name, the status and the remedy.
-RECOVERY_ACTIONS = {
-    1: ("a GPU reset", FAIL, RESET),
-    2: ("a node reboot", FAIL, REBOOT),
-    3: ("peer-to-peer traffic to be drained", FAIL, RESET),
-    4: ("a drain and a reset", FAIL, RESET),
-    5: ("the IMEX domain to be recovered", WARN, NONE),
-    6: ("a bus reset", FAIL, RESET),
-    7: ("a system reboot", FAIL, REBOOT),
-}
 _NO_DRIVER = ("DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND")
 _DEAD = ("GPU_IS_LOST", "GPU_NOT_FOUND", "INSUFFICIENT_POWER", "IRQ_ISSUE")
 _VITAL_SIGNS = ("uuid", "temperature", "clock_reasons", "pcie_width", "ecc_enabled", "power_limit_milliwatts")
@@ -83,6 +68,9 @@ def driver(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
         yield DRIVER_HUNG.found(f"a probe has been stuck in the driver for {stuck:.0f} s", gpu, gpus=suspects)
     elif error == "LIB_RM_VERSION_MISMATCH":
         yield LIBRARY_MISMATCH.found("the NVML library does not match the loaded kernel module", error=error)
+    elif error == "DRIVER_NOT_LOADED" and snapshot.get("hook") == HEALTH_CHECK and context.booting:
+        # Slurm runs it as slurmd starts, when DKMS may still be building. A prolog refuses its job all the same.
+        raise Unread("the driver is not loaded yet, just after boot; a later run decides")
     elif error in (*_NO_DRIVER, *_DEAD, "RESET_REQUIRED", "UNKNOWN"):
         finding = DRIVER_UNUSABLE.found(f"this node should have GPUs, but NVML gives {error}", error=error)
         yield finding._replace(software=error in _NO_DRIVER)
@@ -131,19 +119,6 @@ def gpu_responds(gpu: Gpu, context: Context) -> Iterator[Finding]:
         yield RESET_REQUIRED.found("the GPU must be reset before it can be used")
     elif "*" in gpu.errors:
         raise Unread(gpu.errors["*"])
-
-
-@gpu_check(RECOVERY_ACTION)
-def recovery_action(gpu: Gpu, context: Context) -> Iterator[Finding]:
-    """The driver asks for no recovery action."""
-    if gpu.recovery_action:
-        yield asked_for(RECOVERY_ACTION.found("", action=gpu.recovery_action), gpu.recovery_action)
-
-
-def asked_for(finding: Finding, action: int) -> Finding:
-    """A finding with the message, status and remedy of one of the driver's recovery actions."""
-    name, status, remedy = RECOVERY_ACTIONS.get(action, (f"recovery action {action}", WARN, NONE))
-    return finding._replace(message=f"the driver asks for {name}", status=status, remedy=remedy)
 
 
 @node_check(CONDEMNED)

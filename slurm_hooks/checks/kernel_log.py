@@ -7,7 +7,6 @@ from typing import Any
 
 from slurm_hooks.checks import xids
 from slurm_hooks.checks.declare import Context, Rule, node_check
-from slurm_hooks.checks.inventory import asked_for
 from slurm_hooks.model import FAIL, IGNORE, NONE, REBOOT, RESET, WARN, Finding, GpuRef
 from slurm_hooks.snapshot import Snapshot, Unread
 from slurm_hooks.text import counted
@@ -111,7 +110,7 @@ def _judge(entry: Entry, entries: list[Entry], codes: set[tuple[str, str]], cont
 def _xid_finding(number: int, detail: str, gpu: GpuRef | None) -> Finding:
     finding = xids.rule(number).found(xids.meaning(number)[2], gpu)
     if number == 154 and detail:
-        return asked_for(finding, int(detail)) if int(detail) else finding._replace(status=IGNORE)
+        return xids.asked_for(finding, int(detail)) if int(detail) else finding._replace(status=IGNORE)
     if detail == "harmless":
         return finding._replace(status=WARN, remedy=NONE)
     if detail in ("reset", "fatal"):

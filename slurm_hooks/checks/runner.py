@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
-from slurm_hooks.checks.declare import CHECKS, GPU_GROUP, Check, Context, Rule
+from slurm_hooks.checks.declare import CHECKS, GPU_GROUP, WHOLE_NODE, Check, Context, Rule
 from slurm_hooks.checks.site import site_checks
 from slurm_hooks.config import Settings
 from slurm_hooks.model import IGNORE, NONE, PASS, SKIP, UNKNOWN, CheckResult, Finding, Report, worst
@@ -49,7 +49,8 @@ def _run(check: Check, context: Context) -> CheckResult:
         except Exception as error:  # a bug in one check must neither fail the node nor hide the rest
             outcomes[UNKNOWN].append((f"the check broke: {describe(error)}", gpu))
     status = worst(status for status, seen in outcomes.items() if seen)
-    result = CheckResult(check.name, check.group, status, findings, _cause(outcomes[status], gpus or []))
+    not_checked = outcomes[SKIP if status == PASS else status]  # a pass names the GPUs that it does not cover
+    result = CheckResult(check.name, check.group, status, findings, _cause(not_checked, gpus or []))
     return _configured(result._replace(seconds=time.perf_counter() - started), context)
 
 
@@ -61,7 +62,8 @@ def _findings(check: Check, gpu: Gpu | None, context: Context) -> Iterator[Findi
         raise Unread("NVML shows no GPU" if snapshot.gpus == [] else "", applies=False)
     else:
         for finding in check.function(gpu, context):
-            yield finding._replace(gpu=gpu.ref if gpu.get("uuid") or not gpu.get("pci") else snapshot.gpu_at(gpu.pci))
+            ref = gpu.ref if gpu.get("uuid") or not gpu.get("pci") else snapshot.gpu_at(gpu.pci)
+            yield finding._replace(gpu=None if finding.gpu is WHOLE_NODE else ref)
 
 
 def _cause(outcomes: list[tuple[str, Gpu | None]], gpus: list[Gpu]) -> str:

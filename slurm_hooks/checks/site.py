@@ -15,6 +15,7 @@ LOW_SPACE = Rule(
     "disk.low_space", FAIL, REBOOT,
     "A path in `min_free_gib` has less free space than it should.",
     "Clear it. Users can fill a disk, so consider making this a warning.",
+    software=True,
 )  # fmt: skip
 NOT_MOUNTED = Rule(
     "disk.not_mounted", FAIL, REBOOT,

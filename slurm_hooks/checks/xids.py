@@ -8,7 +8,7 @@ reset, because the flag that it sets never clears.
 from __future__ import annotations
 
 from slurm_hooks.checks.declare import Rule
-from slurm_hooks.model import FAIL, IGNORE, NONE, REBOOT, REPLACE, RESET, WARN
+from slurm_hooks.model import FAIL, IGNORE, NONE, REBOOT, REPLACE, RESET, WARN, Finding
 
 XIDS: dict[tuple[int, ...], tuple[str, str, str]] = {
     (8,): (WARN, NONE, "a channel stopped making progress"),
@@ -95,6 +95,16 @@ XIDS: dict[tuple[int, ...], tuple[str, str, str]] = {
     (176,): (WARN, NONE, "PCIe errors that were corrected"),
 }
 CAUSED_BY_THE_JOB = frozenset([11, 13, 25, 31, 32, 43, 69, 137, 141, 174])
+# The recovery actions of NVML and of Xid 154: the name, the status and the remedy.
+_RECOVERY_ACTIONS = {
+    1: ("a GPU reset", FAIL, RESET),
+    2: ("a node reboot", FAIL, REBOOT),
+    3: ("peer-to-peer traffic to be drained", FAIL, RESET),
+    4: ("a drain and a reset", FAIL, RESET),
+    5: ("the IMEX domain to be recovered", WARN, NONE),
+    6: ("a bus reset", FAIL, RESET),
+    7: ("a system reboot", FAIL, REBOOT),
+}
 _UNUSABLE = (79, 119, 120, 143)
 _SOFTWARE = (78,)
 _DEPENDS_ON_TEXT = {
@@ -123,3 +133,9 @@ def rule(number: int) -> Rule:
     note = next((f" {note}" for numbers, note in _DEPENDS_ON_TEXT.items() if number in numbers), "")
     text = f"{phrase[0].upper()}{phrase[1:]}.{note}"
     return Rule(f"xid.{number}", status, remedy, text, _ADVICE[status], number in _SOFTWARE, number in _UNUSABLE)
+
+
+def asked_for(finding: Finding, action: int) -> Finding:
+    """A finding with the message, status and remedy of one of the driver's recovery actions."""
+    name, status, remedy = _RECOVERY_ACTIONS.get(action, (f"recovery action {action}", WARN, NONE))
+    return finding._replace(message=f"the driver asks for {name}", status=status, remedy=remedy)

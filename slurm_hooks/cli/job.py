@@ -44,6 +44,8 @@ def emit(name: str, fields: tuple[str, ...], tags: tuple[str, ...]) -> None:
         key, equals, text = field.partition("=")
         if not key or not equals:
             raise Refusal(f"{field!r} is not KEY=VALUE")
+        if key in values:
+            raise Refusal(f"{key} is given twice")
         values[key] = _value(text)
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     log_event(name, **values)

@@ -33,7 +33,7 @@ def parse(text: str, finding_codes: list[str]) -> tuple[Settings | None, list[st
     if len(text) > MAX_CHARACTERS:
         return None, [f"longer than {MAX_CHARACTERS:,} characters"]
     try:
-        content = tomllib.loads(re.sub("\r\n?", "\n", text))
+        content = tomllib.loads(re.sub("\r\n?", "\n", text), parse_float=_number)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         return None, [f"not valid TOML: {error}{_offending_line(text, str(error))}"]
     problems = list(_unusable_values(content, []))
@@ -45,6 +45,12 @@ def parse(text: str, finding_codes: list[str]) -> tuple[Settings | None, list[st
     broken = {keys[0] for keys, _ in problems}
     valid = {key: value for key, value in content.items() if key not in broken}
     return valid, sorted({f"{_key_path(keys)}: {cause}" for keys, cause in problems})
+
+
+def _number(text: str) -> float:
+    """A schema takes 2.0 for an integer, so the code must get one."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _offending_line(text: str, message: str) -> str:

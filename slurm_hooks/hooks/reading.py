@@ -121,7 +121,7 @@ def _read_kernel_log(run: Run, snapshot: Snapshot, limit: Deadline) -> None:
     jobs: list[dict[str, roster.Entry]] = []
     with snapshot.reading("kernel"):
         first = snapshot.get("kernel", {"entries": [], "lost": 0})
-        kernel = kmsg.read(run.state.boot, limit, run.settings["escalate"], job_on)
+        kernel = kmsg.read_or_recall(run.state.boot, limit, run.settings["escalate"], job_on)
         for entry, before in zip(kernel["entries"], first["entries"]):  # new ones are only ever appended
             entry["new"] = min(entry["count"], before["new"] + entry["count"] - before["count"])
         snapshot.kernel = {**kernel, "lost": max(kernel["lost"], first["lost"])}

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import socket
+import time
 import urllib.parse
 import urllib.request
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from slurm_hooks.job import sinks, usage
 Series = list[tuple[dict[str, str], float]]
 _NODE_LABELS = ("node", "nodename", "hostname", "ip", "instance")
 _MAX_REPLY_BYTES = 2**24
+_LET_BE_SECONDS = 30
 
 
 class ClusterUsage:
@@ -31,6 +33,7 @@ class ClusterUsage:
         self._seconds = seconds
         self._names = {_host(node): node for node in nodes}
         self._resolved = False
+        self._let_be_until = 0.0
 
     def between(self, start: float, end: float) -> dict[str, dict[str, float | None]]:
         """`sent-bytes` and `peak-bytes` by node. A reply that is empty, slow or failed costs its figure."""
@@ -38,7 +41,7 @@ class ClusterUsage:
         peak = f"max_over_time(({self._memory_query})[{span + 1}s:{max(1, span // 1000)}s])"
         sent = f"last_over_time(({self._network_query})[2m:1s])"  # one failed scrape must not cost the figure
         questions = [(sent, start), (sent, end), (peak, end)]
-        *replies, _ = usage.within(self._seconds, *(partial(self._ask, *q) for q in questions), self._resolve)
+        replies = self._replies(questions)
         before, after, peaks = (self._by_node(reply or []) for reply in replies)
         return {
             node: {
@@ -47,6 +50,16 @@ class ClusterUsage:
             }
             for node in self._nodes or sorted({*after, *peaks})
         }
+
+    def _replies(self, questions: list[tuple[str, float]]) -> list[Series | None]:
+        """A server that has just been silent is let be, or a summary would wait once for each phase."""
+        asked = time.monotonic()
+        if asked < self._let_be_until:
+            return [None] * len(questions)
+        *replies, _ = usage.within(self._seconds, *(partial(self._ask, *q) for q in questions), self._resolve)
+        if not any(replies) and time.monotonic() - asked >= self._seconds:
+            self._let_be_until = time.monotonic() + _LET_BE_SECONDS
+        return replies
 
     def _ask(self, query: str, at: float) -> Series:
         try:

@@ -43,7 +43,12 @@ def append_record(
         "recipe": recipe,
         "container": container,
     }
-    LineFile(path, create=False).append(json.dumps(record, separators=(",", ":")))
+    LineFile(path, create=False).append(json.dumps(record, separators=(",", ":"), default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    """A numpy or torch scalar as its number, and anything else, such as a Path, as text."""
+    return value.item() if hasattr(value, "item") else str(value)
 
 
 def get_account_id(region: str = "") -> str:

@@ -34,7 +34,7 @@ def counters(snapshot: Snapshot) -> dict[str, dict[str, int]]:
 
 def kernel_counts(snapshot: Snapshot) -> dict[str, int] | None:
     """How many Xids there have been, by `<code> <address>`; None if the log was not read."""
-    if snapshot.get("kernel") is None:
+    if snapshot.get("kernel") is None or snapshot.kernel.get("unread"):
         return None
     counts: dict[str, int] = {}
     for entry in snapshot.kernel["entries"]:

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from slurm_hooks.probes import log_text, smi_xml
+from slurm_hooks.probes.kernel_messages import MESSAGE_STARTS
 from slurm_hooks.probes.kernel_tally import Tally
 from slurm_hooks.snapshot import Snapshot
 from slurm_hooks.text import counted, describe, encoding_of
@@ -30,6 +31,8 @@ KINDS = (
 _CHUNK_BYTES = 2**18
 _MAX_LINE = 2**16
 _COLOUR_CODE = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07|\(B)")
+_XML_START = re.compile(rf"[\s>]*(<[?!][^>]*>\s*)*{smi_xml.ROOT_TAG}")
+_SNAPSHOT_MARK = re.compile(r'"kind"\s*:\s*"slurm-hooks snapshot"')
 _STRAY = map(chr, (*range(9), 11, 12, *range(14, 32), 127, 0xFEFF, 0x200B))
 _REPLACEMENTS = {**dict.fromkeys(_STRAY, ""), "\r\n": "\n", "\r": "\n", "\xa0": " "}
 
@@ -77,31 +80,51 @@ class Captures:
 
     def _read(self, name: str, chunks: Iterator[str]) -> None:
         start = next(chunks, "")
-        everything = itertools.chain([start], chunks)
         if re.search(r"^\s*(<\?xml|<!DOCTYPE|<!ENTITY)", start, re.MULTILINE) and "<!ENTITY" in start:
             raise ValueError(f"XML with entity declarations is refused. Accepted: {KINDS}")
-        if re.search(rf"^[\s>]*(<[?!][^>]*>\s*)*{smi_xml.ROOT_TAG}", start[:_MAX_LINE], re.MULTILINE):
-            text = _whole(everything)
-            self._snapshots.append(smi_xml.parse(text))
-            before, _, rest = text.partition(smi_xml.ROOT_TAG)
-            around = before + rest.partition("</nvidia_smi_log>")[2]
-            if "NVRM" in around:  # one paste of a terminal can hold both
-                self._read_log(name, iter([around]))
-        elif re.search(r'"kind"\s*:\s*"slurm-hooks snapshot"', start):
-            self._snapshots.append(_snapshot_in(_whole(everything)))
-        elif log_text.looks_like_a_log(start):
-            self._read_log(name, everything)
-        else:
+        if not (_has_document(start) or log_text.looks_like_a_log(start)):
             what = "it is none of the kinds accepted" if start.strip() else "it is empty"
             raise ValueError(f"{what}. Accepted: {KINDS}")
-
-    def _read_log(self, name: str, chunks: Iterator[str]) -> None:
-        self._has_log = True
-        passed_over = sum((log_text.add_text(chunk, self._tally) for chunk in chunks), Counter[str]())
+        passed_over: Counter[str] = Counter()
+        for text in self._without_documents(itertools.chain([start], chunks)):
+            self._has_log = True
+            passed_over += log_text.add_text(text, self._tally)
+            if log_text.lacks_the_kernels_journal(text):
+                self._unread = f"{name}: journalctl was not allowed to show the kernel's messages; run it with sudo"
         for cause, count in passed_over.items():
-            self.notes.append(f"{name}: passed over {counted(count, 'Xid line')} {cause}")
+            self.notes.append(f"{name}: passed over {counted(count, 'GPU error line')} {cause}")
             if cause == log_text.UNKNOWN_FORM:
                 self._unread = f"{self.notes[-1]}; cut each line to the kernel's own time and message"
+
+    def _without_documents(self, chunks: Iterator[str]) -> Iterator[str]:
+        """The log text of a file, whose XML or snapshot is kept. One paste of a terminal can hold them all."""
+        for chunk in chunks:
+            if not _has_document(chunk):
+                yield chunk
+                continue
+            text = _whole(itertools.chain([chunk], chunks))
+            if _has_xml(text):
+                self._snapshots.append(smi_xml.parse(text))
+                before, _, rest = text.partition(smi_xml.ROOT_TAG)
+                text = before + rest.partition("</nvidia_smi_log>")[2]
+            while _has_snapshot(text):
+                snapshot, text = _snapshot_in(text)
+                self._snapshots.append(snapshot)
+            if any(start in text for start in MESSAGE_STARTS):
+                yield text
+
+
+def _has_document(text: str) -> bool:
+    return _has_xml(text) or _has_snapshot(text)
+
+
+def _has_xml(text: str) -> bool:
+    lines = (line[:1000] for line in text.split("\n") if smi_xml.ROOT_TAG in line)
+    return smi_xml.ROOT_TAG in text and any(map(_XML_START.match, lines))
+
+
+def _has_snapshot(text: str) -> bool:
+    return _SNAPSHOT_MARK.search(text) is not None
 
 
 def _too_large(limit: int) -> ValueError:
@@ -117,11 +140,13 @@ def _whole(chunks: Iterator[str]) -> str:
     return text.getvalue()
 
 
-def _snapshot_in(text: str) -> Snapshot:
+def _snapshot_in(text: str) -> tuple[Snapshot, str]:
+    """The first snapshot, and the text around it."""
     opening = re.search(r"^[ \t]*\{", text, re.MULTILINE)
+    start = opening.end() - 1 if opening else 0
     try:
-        saved, _ = json.JSONDecoder().raw_decode(text, opening.end() - 1 if opening else 0)
-        return Snapshot.from_json(saved.get("snapshot", saved))
+        saved, end = json.JSONDecoder().raw_decode(text, start)
+        return Snapshot.from_json(saved.get("snapshot", saved)), text[:start] + text[end:]
     except json.JSONDecodeError as error:
         raise ValueError(f"the snapshot is damaged or cut short at line {error.lineno}") from None
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -146,6 +171,8 @@ def _text_chunks(file: IO[bytes]) -> Iterator[str]:
     if data.startswith(b"\x1f\x8b"):
         source = gzip.GzipFile(fileobj=_Rewound(data, file), mode="rb")
         data = source.read(_CHUNK_BYTES)
+    if data[257:262] == b"ustar":
+        raise ValueError(f"it is a tar archive; unpack it, and give its files. Accepted: {KINDS}")
     decoder = codecs.getincrementaldecoder(encoding_of(data))("ignore")
     unfinished, size = "", 0
     while data:

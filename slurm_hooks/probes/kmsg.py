@@ -13,6 +13,7 @@ from slurm_hooks.deadline import Deadline
 from slurm_hooks.probes.kernel_messages import MESSAGE_STARTS
 from slurm_hooks.probes.kernel_tally import Tally
 from slurm_hooks.state import Store
+from slurm_hooks.text import describe
 
 _STARTS = tuple(start.encode() for start in MESSAGE_STARTS)
 _LOWEST_USER_PRIORITY = 8  # a record written from user space never has facility 0
@@ -40,6 +41,19 @@ def read(boot: Store, limit: Deadline, timed: Iterable[str], job_on: Callable[[s
     finally:
         os.close(fd)
     return {**seen, "lost": lost, "unread": "" if complete else "the kernel log could not be read to its end in time"}
+
+
+def read_or_recall(
+    boot: Store, limit: Deadline, timed: Iterable[str], job_on: Callable[[str], str | None]
+) -> dict[str, Any]:
+    """As `read`, but what earlier runs have read stays in force when the log cannot be opened."""
+    try:
+        return read(boot, limit, timed, job_on)
+    except OSError as error:
+        saved = boot.read("kernel")
+        if not saved.get("entries"):
+            raise
+        return {"entries": saved["entries"], "uuids": saved["uuids"], "lost": 0, "unread": describe(error)}
 
 
 def clear(boot: Store) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import repeat
 from operator import getitem
 
-from slurm_hooks.probes.kernel_messages import MESSAGE_STARTS, XID
+from slurm_hooks.probes.kernel_messages import MESSAGE_STARTS, XID, other_record
 from slurm_hooks.probes.kernel_tally import Tally
 from slurm_hooks.probes.kmsg import unescape
 
@@ -21,17 +21,24 @@ _BRACKETED_TIME = r"\[ *(?:<? *\+?\d+\.\d+[^\]]{0,30}|[^\]]{0,30}\d\d:\d\d[^\]]{
 _STAMPS = rf"(?:<[0-7]>)?(?:kern *: *\w+ *: *)?(?:(?:{_BRACKETED_TIME}|{_ISO_TIME}) *)?(?:\[ *[TC]\d+\] *)?"
 _PASTED = r"[\s>\"']*(?:[\w./-]+: ?(?=[\[A-Z\d]))?"  # indent or quote; grep's file name, pdsh's node name
 _SYSLOG_HEADER = rf"(?:<[0-7]>\d? ?)?(?:{_SYSLOG_TIME}|{_BRACKETED_TIME})(?: +[^\s:]+){{0,2}} +"
+_REPEATED = r"(?:message repeated \d+ times: \[ *)?"  # rsyslog's
 _KERNEL_PREFIX = re.compile(
     rf"\s*{_STAMPS}|\s*[0-7],\d+,\d+,[^;]*;"
-    rf"|{_PASTED}(?:{_SYSLOG_HEADER})?kernel(?:: *| (?:- ){{3}} *){_STAMPS}"
+    rf"|{_PASTED}(?:{_SYSLOG_HEADER})?kernel(?:: *| (?:- ){{3}} *){_REPEATED}{_STAMPS}"
     rf"|{_PASTED}(?=[\[<]|kern|\d{{4}}-){_STAMPS}|[\s>\"']+"
+    rf"|[\w.-]+ login: *(?=\[){_STAMPS}"  # a serial console prints over its prompt
 )
 _LOG_LINE = re.compile(
     rf"^{_PASTED}(?:(?:<\d+>)?{_BRACKETED_TIME} |<\d+>\S|\d+,\d+,\d+,[^;\n]*;|(?:kern|user|daemon) *: *\w+ *:|kernel: "
     rf"|\d{{4}}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{{6}}\S+ |{_SYSLOG_TIME}(?: +[^\s:]+){{1,2}} +[\w./()-]+(?:\[\d+\])?: "
-    r"|NVRM[: ]|nvidia-nvswitch\d+: |Linux version \d|-- No entries --)",
+    r"|NVRM[: ]|nvidia-nvswitch\d+: |[\w.-]+ login: *\[ *\d+\.\d+\] |Linux version \d|-- No entries --)",
     re.MULTILINE,
 )
+# No kernel log puts such a time in brackets, but slurmd and training code do, and so may a console's recorder.
+_APPLICATION_LINE = re.compile(
+    rf"{_PASTED}\[(?:\d{{4}}[-/]|\d\d:)(?!.*(?:NVRM|nvidia-nvswitch|kernel:|\] \[ *\d+\.\d+\]))"
+)
+_JOURNAL_REFUSALS = ("not seeing messages from other users and the system", "opened due to insufficient permissions")
 _MESSAGE_START = re.compile(r"NVRM|nvidia-nvswitch|efa [0-9a-f]{4}:")
 _NUMBERS_IN_DETAIL = re.compile(r"caused by previous|\(0x\w+(?:, *0x\w+){6}")  # Xids 45 and 74
 NOT_THE_KERNELS, UNKNOWN_FORM = "not written by the kernel", "behind a prefix of an unknown form"
@@ -45,11 +52,16 @@ _ONE_DIGIT_USER_PRIORITY = re.compile(r"\n[ \t]*(?:[89],|<[89]>)")
 
 
 def looks_like_a_log(start: str) -> bool:
-    return any(_LOG_LINE.match(line[:_MAX_PREFIX]) for line in start.splitlines())
+    lines = (line[:_MAX_PREFIX] for line in start.splitlines())
+    return any(_LOG_LINE.match(line) and not _APPLICATION_LINE.match(line) for line in lines)
+
+
+def lacks_the_kernels_journal(text: str) -> bool:
+    return any(words in text for words in _JOURNAL_REFUSALS)
 
 
 def add_text(text: str, tally: Tally) -> Counter[str]:
-    """Count the kernel's own messages in some whole lines. Returns the Xid lines passed over, by cause."""
+    """Count the kernel's own messages in some whole lines. Returns the error lines passed over, by cause."""
     if not tally.in_mid_message and not any(start in text for start in MESSAGE_STARTS):
         return Counter()
     text = _ONE_DIGIT_USER_PRIORITY.sub("\n<10>", "\n" + text)
@@ -60,11 +72,16 @@ def add_text(text: str, tally: Tally) -> Counter[str]:
         if start >= 0:
             tally.add(unescape(line[start:]), line, times)
         elif start == _OTHER_WRITER:
-            if "Xid (" in line:
+            if _tells_of_an_error(line):
                 passed_over[NOT_THE_KERNELS if _LOG_LINE.match(line[:_MAX_PREFIX]) else UNKNOWN_FORM] += times
         elif tally.in_mid_message and line.strip():
             tally.add(line.strip(), line)
     return passed_over
+
+
+def _tells_of_an_error(line: str) -> bool:
+    start = _MESSAGE_START.search(line)
+    return "Xid (" in line or (start is not None and other_record(line[start.start() :]) is not None)
 
 
 def _collapsed(text: str) -> Iterator[tuple[str, int]]:

@@ -34,6 +34,7 @@ _ERROR_NAMES: dict[int, str] = {
 WORTH_A_RETRY = frozenset(["UNKNOWN", "NOT_READY", "TIMEOUT"])
 _MAX_LINKS_TO_PROBE = 18
 _VIRTUALIZATION_VGPU = 2
+_PCIE_WAKING_SECONDS = 0.05  # short, since a server built with narrow slots pays it in every run
 
 
 def error_name(error: Exception) -> str:
@@ -122,16 +123,19 @@ class GpuReader:
             self._compute("inforom_valid", lambda: False)
 
     def second_samples(self, pause: float, gpu_count: int) -> None:
-        """Look again at what can flash: a slowdown at a clock change, links while they train."""
+        """Look again at what can flash: a slowdown at a clock change, links while they train or wake."""
+        model = gpu_model(self.readings.get("name", ""))
         slowed = self.readings.get("clock_reasons", 0) & sum(HARDWARE_SLOWDOWN_BITS)
         links = self.readings.get("nvlinks", [])
         fabric_state = self.readings.get("fabric", {}).get("state")
         # Bridged cards and one-GPU slices have links down for good, and must not pay the pause.
-        model = gpu_model(self.readings.get("name", "")) if gpu_count >= 8 else None
-        links_short = model is not None and sum(links) < model.nvlinks and not self.readings.get("mig")
+        links_short = gpu_count >= 8 and model and sum(links) < model.nvlinks and not self.readings.get("mig")
         training = (links and links_short) or (gpu_count > 1 and fabric_state == FABRIC_IN_PROGRESS)
         if slowed or training:
             time.sleep(pause)
+        if model and 0 < self.readings.get("pcie_width", 0) < (model.min_pcie_width or 0):
+            time.sleep(min(pause, _PCIE_WAKING_SECONDS))
+            self._read("pcie_width", "GetCurrPcieLinkWidth")
         if slowed:
             self._compute("clock_reasons_again", self._clock_reasons)
         if training:

@@ -6,6 +6,7 @@ import time
 from typing import Any, Callable
 
 from slurm_hooks import deadline
+from slurm_hooks.checks.recovery import RECOVERY_ACTION
 from slurm_hooks.ledger.backend import Record
 from slurm_hooks.ledger.records import ACTIONS, INCIDENTS, JOBS, Ledger, key_of
 from slurm_hooks.model import REPLACE, Finding
@@ -75,10 +76,13 @@ class Scribe:
     def condemn(self, decision: Decision, failures: list[Finding]) -> None:
         """Condemn the culprits of a replacement. A finding on every GPU of several names none."""
         gpu_count = len(self._snapshot.get("gpus", []))
+        deciding = decision.failure
+        if deciding.code == RECOVERY_ACTION.code and not deciding.gpu:  # the effect of some GPU's fault
+            deciding = next((failure for failure in failures if failure.gpu), deciding)
         culprits = {
             failure.gpu.uuid: failure
             for failure in reversed(failures)
-            if (failure.remedy == REPLACE or failure is decision.failure)
+            if (failure.remedy == REPLACE or failure is deciding)
             and failure.gpu
             and failure.gpu.uuid
             and not failure.software

@@ -7,7 +7,8 @@ from typing import Any
 
 from slurm_hooks.checks import catalog, xids
 from slurm_hooks.checks.declare import Rule
-from slurm_hooks.model import FAIL, NONE, SKIP, Report
+from slurm_hooks.checks.runner import NOT_CHECKED
+from slurm_hooks.model import FAIL, NONE, SKIP, CheckResult, Report
 from slurm_hooks.snapshot import Snapshot
 from slurm_hooks.text import one_line, table
 
@@ -21,12 +22,17 @@ def as_text(snapshot: Snapshot, report: Report, show_skipped: bool = True) -> st
     gpus = [[gpu[column] for column in columns] for gpu in snapshot.identities()]
     parts = [table(("GPU", "MINOR", "PCI", "UUID", "SERIAL", "MODEL"), gpus)] if gpus else []
     shown = [check for check in report.checks if show_skipped or check.status != SKIP]
-    rows = [(c.name, c.status, c.cause or ", ".join(dict.fromkeys(f.code for f in c.findings))) for c in shown]
+    rows = [(check.name, check.status, _remark(check)) for check in shown]
     if rows:
         parts.append(table(("CHECK", "RESULT", "NOTE"), rows))
     if len(shown) < len(report.checks):
         parts.append(f"{len(report.checks) - len(shown)} checks were skipped; --all shows why.")
     return "\n\n".join([*parts, summary(report)])
+
+
+def _remark(check: CheckResult) -> str:
+    codes = dict.fromkeys(finding.code for finding in check.findings if finding.code != NOT_CHECKED.code)
+    return "; ".join(filter(None, [", ".join(codes), check.cause]))
 
 
 def summary(report: Report) -> str:

@@ -159,6 +159,12 @@ def test_each_fault_is_laid_to_its_gpu_and_nothing_is_done_unasked(torch, node, 
     assert (node.slurm_calls(), node.events()) == ([], [])
 
 
+def test_products_that_are_always_nan_are_wrong(torch, node, monkeypatch):
+    after_each_call(monkeypatch, torch, "matmul", lambda made: made.fill_(float("nan")))
+
+    assert codes(burn_in("--device", "cpu", "--cpu-workers", 1), "fail") == ["burn.wrong_product"]
+
+
 def test_one_stall_in_a_short_burn_is_not_its_speed(torch, node, monkeypatch):
     numbers, stall = itertools.count(), 0.2
     after_each_call(monkeypatch, torch, "matmul", lambda _: next(numbers) == 2 and time.sleep(stall))

@@ -1,5 +1,8 @@
 import gzip
+import itertools
 import json
+import re
+import tarfile
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -39,6 +42,8 @@ PREFIXES = [
     "gpu-1: [  812.000001] ",
     "    [  812.000001] ",
     "> [  812.000001] ",
+    "ip-10-0-0-1 login: [  812.000001] ",
+    "Mar  2 10:00:00 gpu-1 kernel: message repeated 3 times: [ ",
 ]
 NOT_THE_KERNELS = [
     "Mar  2 10:00:00 gpu-1 alice: ",
@@ -350,3 +355,59 @@ def test_a_saved_snapshot_gets_the_verdict_of_the_live_node(node):
 
     assert (later.returncode, json.loads(later.stdout)) == (1, json.loads(live.stdout))
     assert {"gpu.ecc_storm", "gpu.hw_slowdown", "gpu.lost", "xid.63"} < set(codes(json.loads(live.stdout)))
+
+
+FILLER = "[    1.000000] usb 1-1: new device\n" * 10_000  # more than is read at once
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["log", "xml", "snapshot"])), ids="-".join)
+def test_one_file_can_hold_every_kind_in_any_order(node, order):
+    node.set(1, sram_threshold=1)
+    node.cli("check", "--save", node.root / "saved")
+    parts = {
+        "log": f"{FILLER}[  812.000001] {XID}79, text\n",
+        "xml": capture().replace("<remapped_row_failure>No", "<remapped_row_failure>Yes") + "\n",
+        "snapshot": (node.root / "saved").read_text(),
+    }
+
+    assert set(codes(judged("".join(map(parts.get, order))))) == {"xid.79", "gpu.remap_failed", "gpu.sram_threshold"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[2026-01-15T12:00:00.123] launch task StepId=1.0 request from UID:1000",
+        "[2026-01-15 12:00:00,123] [INFO] step 1\nCUDA error: uncorrectable ECC error",
+        "[12:00:00] loss=0.25",
+    ],
+)
+def test_another_programs_log_is_no_kernel_log(text):
+    with pytest.raises(captures.CaptureError, match="none of the kinds"):
+        judged(text)
+
+
+def test_a_tar_archive_is_refused(tmp_path):
+    (tmp_path / "dmesg").write_text(FILLER)
+    with tarfile.open(tmp_path / "all.tgz", "w:gz") as archive:
+        archive.add(tmp_path / "dmesg")
+
+    with pytest.raises(captures.CaptureError, match="unpack it"):
+        judged((tmp_path / "all.tgz").read_bytes())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hint: You are currently not seeing messages from other users and the system.\n-- No entries --",
+        "[ 1.0] Linux version 6.8\n%% NVRM: GPU 0000:53:00.0: GPU has fallen off the bus.",
+        '<nvidia_smi_log><gpu id="00000000:53:00.0"></gpu></nvidia_smi_log>',
+        re.sub(
+            r"<nvidia_smi_log>(<attached_gpus>.*?</attached_gpus>)?",
+            "<nvidia_smi_log><attached_gpus>12</attached_gpus>",
+            capture(),
+        ),
+    ],
+    ids=["journal not shown", "unknown prefix", "empty GPU", "GPUs not listed"],
+)
+def test_what_a_file_leaves_out_is_unknown(text):
+    assert judged(text, instance_type="p5.48xlarge" if "attached" in text else None)["verdict"] == "unknown"

@@ -324,3 +324,45 @@ def test_without_root_check_says_what_it_could_not_read(node):
     assert result.returncode == 3
     assert "dev/kmsg: Permission denied; this needs root" in result.stdout
     assert "sram could not run: no permission to read it; this needs root" in result.stdout
+
+
+def test_a_link_that_is_narrow_only_while_idle_passes(node):
+    node.set(2, pcie_width="8|16")
+
+    assert node.check()["verdict"] == "pass"
+
+
+def test_a_pass_names_the_gpus_that_it_does_not_cover(node):
+    node.set(3, remapped_rows=NOT_SUPPORTED)
+
+    assert {"name": "row_remap", "status": "pass", "cause": "GPU3: not supported here"} in node.check()["checks"]
+
+
+def test_one_gpu_of_a_board_with_no_fabric_state_is_unknown(node):
+    node.set(3, fabric="0 0 0 0")
+
+    assert status_of(node.check(), "fabric") == "unknown"
+
+
+@pytest.mark.parametrize(("xid", "reason"), [(79, "xid.79 GPU5 reboot"), (119, "gpu.recovery_action reboot")])
+def test_a_request_to_reboot_on_every_gpu_blames_only_the_culprit(node, xid, reason):
+    node.set(field_230=2)
+    node.xid(xid, 5)
+    node.prolog()
+    assert node.slurm_node()[1].startswith(f"slurm-hooks: {reason}")
+
+    node.reboot()
+    node.set_slurm()
+    node.xid(xid, 5)
+    node.prolog(job=5)
+    condemned = node.root / "opt/parallelcluster/shared/slurm-hooks/condemned"
+    assert [path.stem for path in condemned.iterdir()] == [node.uuid(5)]
+
+
+def test_a_driver_still_loading_after_boot_takes_no_idle_node_but_gets_no_job(node):
+    node.set(init="!9")
+    node.set_uptime(20)
+    node.periodic()
+
+    assert (node.results()[0]["verdict"], node.slurm_calls()) == ("unknown", [])
+    assert node.prolog() == 1

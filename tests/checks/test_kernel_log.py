@@ -136,3 +136,19 @@ def test_the_three_line_message_is_one_escaped_record(node):
 
     [finding] = node.check()["findings"]
     assert (finding["code"], finding["gpu"]["index"]) == ("kernel.gpu_off_bus", 3)
+
+
+def test_a_fatal_xid_stays_in_force_when_the_log_cannot_be_opened(node):
+    node.xid(79)
+    node.prolog()
+    (node.root / "dev/kmsg").unlink()
+
+    node.prolog(job=9)
+    assert [codes(result, "fail") for result in node.results()[-2:]] == [["xid.79"]] * 2
+
+
+def test_a_count_written_as_a_float_is_a_count(node):
+    node.configure('[escalate]\n"xid.43" = { count = 1.0, window_seconds = 10 }')
+    node.xid(43)
+
+    assert codes(node.check(), "fail") == ["xid.43"]

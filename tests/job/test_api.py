@@ -252,10 +252,15 @@ def test_each_nodes_figures_from_a_real_prometheus(tmp_path):
 def test_a_prometheus_that_never_answers_costs_only_its_figures():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monitor = Monitor(True, f"http://127.0.0.1:{silent.getsockname()[1]}", nodes=["127.0.0.2"], timeout_seconds=0.2)
-        with monitor.phase("p"):
-            pass
+        for name in "pqr":
+            with monitor.phase(name):
+                pass
 
-        assert re.search(r"(?m)^p +127.0.0.2 +- +-$", monitor.summary())
+        assert len(re.findall(r"(?m)^[pqr] +127.0.0.2 +- +-$", monitor.summary())) == 3
+        silent.setblocking(False)
+        with pytest.raises(BlockingIOError):  # only the first phase's three queries were waited for
+            for _ in range(4):
+                silent.accept()[0].close()
 
 
 def test_telemetry_writes_the_launchers_line_and_nothing_without_the_file(tmp_path, monkeypatch):
@@ -305,3 +310,20 @@ torch.compile(doubled, backend="aot_eager")(torch.ones(3))
         "doubled",
         1,
     )
+
+
+def test_telemetry_takes_an_array_librarys_scalar(tmp_path, monkeypatch):
+    class Scalar:
+        def item(self):
+            return 2
+
+    monkeypatch.setattr(Telemetry, "get_account_id", lambda self: "")
+    (tmp_path / "log").touch()
+    Telemetry(tmp_path / "log").start(num_nodes=Scalar(), container=tmp_path)
+
+    record = json.loads((tmp_path / "log").read_text())
+    assert (record["num_nodes"], record["container"]) == (2, str(tmp_path))
+
+
+def test_emit_refuses_a_key_given_twice(node):
+    assert "tags is given twice" in node.cli("emit", "a", "tags=x", "--tag", "y").stderr

@@ -127,3 +127,11 @@ def test_the_spool_is_hostile_input(node):
     assert node.details("job-end")[0]["dropped-records"] == 5 + 4995 + 7
     assert not spool.exists()
     validate_events(node.events())
+
+
+def test_a_full_disk_is_not_the_hardwares_fault(node):
+    node.prolog()
+    node.configure('min_free_gib = { "/var" = 1e9 }')
+    node.epilog(EXIT_CODE2="1:0")
+
+    assert node.details("job-end")[0]["software-fault"] is True

@@ -1,0 +1,30 @@
+"""The driver's own verdict. It is reported after the checks that can say what is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from slurm_hooks.checks.declare import WHOLE_NODE, Context, Rule, gpu_check
+from slurm_hooks.checks.xids import asked_for
+from slurm_hooks.model import FAIL, REBOOT, RESET, Finding
+from slurm_hooks.snapshot import Gpu
+
+RECOVERY_ACTION = Rule(
+    "gpu.recovery_action", FAIL, RESET,
+    "The driver itself asks for a reset or a reboot. A request to recover the IMEX domain only warns.",
+    "Do as it asks. A request to reboot shows on every GPU; the kernel log names the culprit.",
+)  # fmt: skip
+
+
+@gpu_check(RECOVERY_ACTION)
+def recovery_action(gpu: Gpu, context: Context) -> Iterator[Finding]:
+    """The driver asks for no recovery action."""
+    action = gpu.recovery_action
+    if not action:
+        return
+    finding = asked_for(RECOVERY_ACTION.found("", action=action), action)
+    asking = [other for other in context.snapshot.gpus if other.get("recovery_action") == action]
+    if finding.remedy != REBOOT or len(asking) == 1:
+        yield finding
+    elif gpu is asking[0]:  # the flag is the node's, and shows on every GPU that still answers
+        yield finding._replace(gpu=WHOLE_NODE)
