@@ -25,7 +25,8 @@ def parallelcluster_keeps(flags):
 
 
 def refuse_a_job(cluster, node):
-    assert cluster.run("srun", "-w", node, "--gres=gpu:1", "true").returncode != 0
+    # By its output: Slurm 22.05's srun sometimes exits 0 when its step is aborted before launch.
+    assert cluster.run("srun", "-w", node, "--gres=gpu:1", "echo", "ran").stdout == ""
     return cluster.wait_until_quiet(node)
 
 
