@@ -1,6 +1,7 @@
 """`events` and `report` on a million events from 1,024 nodes. Run: python -m benchmarks.events"""
 
 import json
+import os
 import sys
 import tempfile
 from datetime import datetime, timedelta, timezone
@@ -36,6 +37,7 @@ def main():
                 line = line.replace(stamp, (start + timedelta(seconds=number / 4)).isoformat(timespec="milliseconds"))
                 line = line.replace(node.name, f"gpu-st-p5-{number % 1024}").replace('"4242"', f'"{number // 16}"')
                 file.write(line.replace(node.instance_id, f"i-{number % 1024:017x}") + "\n")
+        os.sync()  # or writing the file out slows the first reading
         bare = cost(
             [
                 sys.executable,

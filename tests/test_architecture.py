@@ -62,7 +62,18 @@ def test_a_healthy_hook_imports_nothing_heavy(node, hook):
 
     loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "slurm_hooks.checks.runner" in loaded
-    assert not loaded & {"torch", "boto3", "click", "jsonschema", "pynvml", "tomllib", "tomli", "logging", "subprocess"}
+    assert not loaded & {
+        "torch",
+        "boto3",
+        "click",
+        "jsonschema",
+        "msgspec",
+        "pynvml",
+        "tomllib",
+        "tomli",
+        "logging",
+        "subprocess",
+    }
 
 
 def test_the_job_api_imports_nothing_heavy():
