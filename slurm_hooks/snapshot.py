@@ -140,6 +140,7 @@ class Snapshot(Readings):
     job_id: str
     job_gpus: list[int]  # NVML's indexes
 
+    unlisted_gpus: int  # counted by a saved file, but not in it
     in_a_job: bool  # in a job's cgroup, which hides the GPUs of other jobs
     pci_gpus: list[str]
     nvswitches: int

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from tests.support import nvml
@@ -11,6 +12,9 @@ from tests.support.cluster import Cluster
 from tests.support.machine import NO_AWS, Machine
 
 pytest_plugins = ["tests.support.servers"]
+# No limit on time: a busy machine is no failure.
+hypothesis.settings.register_profile("ours", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow])
+hypothesis.settings.load_profile("ours")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -84,6 +84,8 @@ def driver(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
 def gpu_count(snapshot: Snapshot, context: Context) -> Iterator[Finding]:
     """NVML shows every GPU that is on the PCI bus, and as many as the instance type has."""
     gpus, on_bus, expected = snapshot.gpus, snapshot.get("pci_gpus"), context.expected_gpus
+    if unlisted := snapshot.get("unlisted_gpus"):  # `nvidia-smi -i` lists only some, so this proves no fault
+        raise Unread(f"the XML counts {len(gpus) + unlisted} GPUs, and lists {len(gpus)}")
     counts = {"nvml": len(gpus), "pci": None if on_bus is None else len(on_bus), "expected": expected}
     known = [gpu["pci"] for gpu in snapshot.get("known_gpus", [])]
     # A configured count beats the bus: one of the cards may be there for a display.

@@ -62,7 +62,9 @@ def install(mode: str | None, recipe_metrics: bool, hooks_dir: str, dry_run: boo
     """
     if not dry_run:
         require_root("install")
-    run = looking_only()
+    run, earlier = looking_only(), installer.hooks_folder_in_use()
+    if earlier != hooks_dir and installer.has_scripts(earlier):
+        note(f"The scripts under {earlier} stay. To take them away, first run `uninstall --hooks-dir {earlier}`.")
     _carry_out(installer.install_steps(run, hooks_dir, mode, recipe_metrics), dry_run)
     if not dry_run:
         in_force = Run("install", False, finding_codes).settings["mode"]

@@ -37,7 +37,7 @@ _ROWS_PER_WRITE = 500
 
 
 def _job_ids(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
-    ids = tuple(",".join(given).replace(",", " ").split())
+    ids = tuple(job.strip() for listed in given for job in listed.split(","))
     if odd := [job for job in ids if not job.isdecimal()]:
         raise click.BadParameter(f"{odd[0]!r} is not a plain number; for an array's task, give its JobIDRaw")
     return ids
@@ -119,7 +119,7 @@ def events(
         source["ledger"] = not chosen
         if follow:
             chosen.append(paths.machine(paths.EVENTS))
-    progress = ProgressLine()
+    progress = ProgressLine(ticking=False)  # a tick would draw over a pager, and can cut a write short
     rows, row = ([], event_rows.json_line) if as_json else ([event_rows.HEADER], event_rows.row)
 
     def flush() -> None:

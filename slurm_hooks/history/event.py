@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Optional
+from typing import Any, Union
 
 import msgspec
 
@@ -39,13 +39,16 @@ class _Compute(msgspec.Struct, rename="kebab", frozen=True, gc=False):
     node_type: Any = None
 
 
+_FromTheNodeSpec = Union[_Compute, str, list[Any], float, bool, None]
+
+
 class _Envelope(msgspec.Struct, rename="kebab", gc=False):
     """The keys that are used. Skipping the others makes msgspec four times as fast as `json`."""
 
     datetime: str
     event_type: str
     instance_id: Any = None
-    compute: Optional[_Compute] = None  # noqa: UP045 (msgspec evaluates this on Python 3.9)
+    compute: _FromTheNodeSpec = None
     message: Any = None
     detail: Any = None
 
@@ -65,7 +68,8 @@ def parse(line: bytes) -> Event | None:
         time = in_utc(envelope.datetime)
     except (ValueError, msgspec.ValidationError, OverflowError, RecursionError):
         return None
-    kind, compute, instance = envelope.event_type, envelope.compute or _NO_COMPUTE, str(envelope.instance_id or "")
+    kind, instance = envelope.event_type, str(envelope.instance_id or "")
+    compute = envelope.compute if isinstance(envelope.compute, _Compute) else _NO_COMPUTE
     detail = envelope.detail if isinstance(envelope.detail, dict) else {}
     node = _node_spoken_of(detail, instance) if compute.name in _NO_NAME else str(compute.name)
     origin = Origin(kind, node, instance, str(compute.instance_type or ""), compute.node_type == "dynamic")

@@ -51,6 +51,9 @@ def health_check_program() -> NoReturn:
         usage = "slurm-hooks-health-check takes no arguments. It is Slurm's HealthCheckProgram; see slurm-hooks --help."
         print(usage, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
+    import signal
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the child's status is lost
     child = os.fork()
     if child == 0:
         release = paths.machine(paths.CURRENT_RELEASE)

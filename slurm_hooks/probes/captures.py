@@ -17,7 +17,6 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from slurm_hooks.probes import log_text, smi_xml
-from slurm_hooks.probes.kernel_messages import MESSAGE_STARTS
 from slurm_hooks.probes.kernel_tally import Tally
 from slurm_hooks.snapshot import Snapshot
 from slurm_hooks.text import counted, describe, encoding_of
@@ -33,6 +32,7 @@ _MAX_LINE = 2**16
 _COLOUR_CODE = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\n]*\x07|\(B)")
 _XML_START = re.compile(rf"[\s>]*(<[?!][^>]*>\s*)*{smi_xml.ROOT_TAG}")
 _SNAPSHOT_MARK = re.compile(r'"kind"\s*:\s*"slurm-hooks snapshot"')
+_JSON_START = re.compile(r"^[ \t]*\{", re.MULTILINE)
 _STRAY = map(chr, (*range(9), 11, 12, *range(14, 32), 127, 0xFEFF, 0x200B))
 _REPLACEMENTS = {**dict.fromkeys(_STRAY, ""), "\r\n": "\n", "\r": "\n", "\xa0": " "}
 
@@ -85,33 +85,52 @@ class Captures:
         if not (_has_document(start) or log_text.looks_like_a_log(start)):
             what = "it is none of the kinds accepted" if start.strip() else "it is empty"
             raise ValueError(f"{what}. Accepted: {KINDS}")
+        self._read_log(name, self._without_documents(name, itertools.chain([start], chunks)))
+
+    def _read_log(self, name: str, chunks: Iterator[str]) -> None:
         passed_over: Counter[str] = Counter()
-        for text in self._without_documents(itertools.chain([start], chunks)):
+        refused = shown = False
+        for text in chunks:
             self._has_log = True
             passed_over += log_text.add_text(text, self._tally)
-            if log_text.lacks_the_kernels_journal(text):
-                self._unread = f"{name}: journalctl was not allowed to show the kernel's messages; run it with sudo"
+            refused = refused or log_text.has_journal_refusal(text)
+            shown = shown or " kernel: " in text
+        if refused and not shown:
+            self._unread = f"{name}: journalctl was not allowed to show the kernel's messages; run it with sudo"
         for cause, count in passed_over.items():
             self.notes.append(f"{name}: passed over {counted(count, 'GPU error line')} {cause}")
             if cause == log_text.UNKNOWN_FORM:
                 self._unread = f"{self.notes[-1]}; cut each line to the kernel's own time and message"
 
-    def _without_documents(self, chunks: Iterator[str]) -> Iterator[str]:
-        """The log text of a file, whose XML or snapshot is kept. One paste of a terminal can hold them all."""
-        for chunk in chunks:
-            if not _has_document(chunk):
-                yield chunk
-                continue
-            text = _whole(itertools.chain([chunk], chunks))
-            if _has_xml(text):
-                self._snapshots.append(smi_xml.parse(text))
-                before, _, rest = text.partition(smi_xml.ROOT_TAG)
-                text = before + rest.partition("</nvidia_smi_log>")[2]
-            while _has_snapshot(text):
-                snapshot, text = _snapshot_in(text)
-                self._snapshots.append(snapshot)
-            if any(start in text for start in MESSAGE_STARTS):
-                yield text
+    def _without_documents(self, name: str, chunks: Iterator[str]) -> Iterator[str]:
+        """The log text of a file, whose XML and snapshots are kept. One paste of a terminal can hold them all."""
+        in_a_log = False
+        for text in chunks:
+            if _has_document(text):
+                text, is_cut = _gathered(text, chunks)
+                try:
+                    text = self._take_documents(text)
+                except ValueError as error:
+                    cause = _too_large(MAX_DOCUMENT_BYTES) if is_cut else error
+                    if not (in_a_log or log_text.looks_like_a_log(text)):
+                        raise cause from None
+                    self._unread = f"{name}: {cause}"  # the log around it may still prove a fault
+                    self.notes.append(self._unread)
+                if not (log_text.looks_like_a_log(text) or "Xid (" in text):
+                    continue
+            in_a_log = True
+            yield text
+
+    def _take_documents(self, text: str) -> str:
+        """Returns the text around them."""
+        if _has_xml(text):
+            self._snapshots.append(smi_xml.parse(text))
+            before, _, rest = text.partition(smi_xml.ROOT_TAG)
+            text = before + rest.partition("</nvidia_smi_log>")[2]
+        if _has_snapshot(text):
+            snapshots, text = _snapshots_in(text)
+            self._snapshots += snapshots
+        return text
 
 
 def _has_document(text: str) -> bool:
@@ -131,26 +150,32 @@ def _too_large(limit: int) -> ValueError:
     return ValueError(f"it is larger than the limit of {limit >> 20} MiB. Accepted: {KINDS}")
 
 
-def _whole(chunks: Iterator[str]) -> str:
+def _gathered(start: str, chunks: Iterator[str]) -> tuple[str, bool]:
+    """As much text as a document can take, and whether that limit was reached."""
     text = io.StringIO()
-    for chunk in chunks:
+    for chunk in itertools.chain([start], chunks):
         text.write(chunk)
         if text.tell() > MAX_DOCUMENT_BYTES:
-            raise _too_large(MAX_DOCUMENT_BYTES)
-    return text.getvalue()
+            return text.getvalue(), True
+    return text.getvalue(), False
 
 
-def _snapshot_in(text: str) -> tuple[Snapshot, str]:
-    """The first snapshot, and the text around it."""
-    opening = re.search(r"^[ \t]*\{", text, re.MULTILINE)
-    start = opening.end() - 1 if opening else 0
+def _snapshots_in(text: str) -> tuple[list[Snapshot], str]:
+    """The snapshots among a text's JSON objects, and the text around those."""
+    snapshots, around, end = [], [], 0
     try:
-        saved, end = json.JSONDecoder().raw_decode(text, start)
-        return Snapshot.from_json(saved.get("snapshot", saved)), text[:start] + text[end:]
+        while _SNAPSHOT_MARK.search(text, end) and (opening := _JSON_START.search(text, end)):
+            around.append(text[end : opening.start()])
+            saved, end = json.JSONDecoder().raw_decode(text, opening.end() - 1)
+            if _SNAPSHOT_MARK.search(text, opening.start(), end):
+                snapshots.append(Snapshot.from_json(saved.get("snapshot", saved)))
     except json.JSONDecodeError as error:
         raise ValueError(f"the snapshot is damaged or cut short at line {error.lineno}") from None
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"the snapshot is damaged: {describe(error)}") from None
+    if not snapshots:
+        raise ValueError("the snapshot is damaged: no line starts with its opening brace")
+    return snapshots, "".join(around) + text[end:]
 
 
 class _Rewound(io.RawIOBase):

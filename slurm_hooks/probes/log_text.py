@@ -36,7 +36,7 @@ _LOG_LINE = re.compile(
 )
 # No kernel log puts such a time in brackets, but slurmd and training code do, and so may a console's recorder.
 _APPLICATION_LINE = re.compile(
-    rf"{_PASTED}\[(?:\d{{4}}[-/]|\d\d:)(?!.*(?:NVRM|nvidia-nvswitch|kernel:|\] \[ *\d+\.\d+\]))"
+    rf"{_PASTED}\[(?:\d{{4}}[-/]|\d\d:)[^\]]*\] (?!NVRM|nvidia-nvswitch|efa 0|Linux version|\[ *\d+\.\d+\]|.*kernel:)"
 )
 _JOURNAL_REFUSALS = ("not seeing messages from other users and the system", "opened due to insufficient permissions")
 _MESSAGE_START = re.compile(r"NVRM|nvidia-nvswitch|efa [0-9a-f]{4}:")
@@ -56,7 +56,7 @@ def looks_like_a_log(start: str) -> bool:
     return any(_LOG_LINE.match(line) and not _APPLICATION_LINE.match(line) for line in lines)
 
 
-def lacks_the_kernels_journal(text: str) -> bool:
+def has_journal_refusal(text: str) -> bool:
     return any(words in text for words in _JOURNAL_REFUSALS)
 
 
@@ -70,7 +70,8 @@ def add_text(text: str, tally: Tally) -> Counter[str]:
     for line, times in lines:
         start = _message_start(line)
         if start >= 0:
-            tally.add(unescape(line[start:]), line, times)
+            message = line[start:].rstrip().removesuffix("]") if "message repeated" in line[:start] else line[start:]
+            tally.add(unescape(message), line, times)
         elif start == _OTHER_WRITER:
             if _tells_of_an_error(line):
                 passed_over[NOT_THE_KERNELS if _LOG_LINE.match(line[:_MAX_PREFIX]) else UNKNOWN_FORM] += times
@@ -81,7 +82,11 @@ def add_text(text: str, tally: Tally) -> Counter[str]:
 
 def _tells_of_an_error(line: str) -> bool:
     start = _MESSAGE_START.search(line)
-    return "Xid (" in line or (start is not None and other_record(line[start.start() :]) is not None)
+    if "Xid (" in line or not start:
+        return "Xid (" in line
+    # A pasted command may quote a message, and a library mismatch never fails a node.
+    record = None if "grep " in line[: start.start()] else other_record(line[start.start() :])
+    return record is not None and record.code != "kernel.api_mismatch"
 
 
 def _collapsed(text: str) -> Iterator[tuple[str, int]]:

@@ -44,7 +44,6 @@ _FABRIC_STATES = {
 }
 # In the order of their two-bit fields in NVML's health mask.
 _FABRIC_FAULTS = ("bandwidth", "route_recovery_in_progress", "route_unhealthy", "access_timeout_recovery")
-_NOT_LISTED = "the XML counts this GPU, but holds nothing on it"
 _NO_HANDLE = re.compile(r"Unable to determine the device handle for GPU ?(?:\d+: )?([0-9A-Fa-f:.]+): (.*)")
 
 
@@ -73,14 +72,15 @@ def parse(text: str) -> Snapshot:
     for index, gpu in enumerate(sorted(gpus, key=lambda gpu: gpu.get("pci", ""))):
         gpu.index = index
     gpus.sort(key=lambda gpu: gpu.index)
+    snapshot = Snapshot(gpus=gpus, driver_version=(root.findtext("driver_version") or "").strip())
     attached = (root.findtext("attached_gpus") or "").strip()
-    if re.fullmatch("[0-9]{1,2}", attached):  # `nvidia-smi -i` counts all and lists some, which proves no fault
-        gpus += [Gpu({"*": _NOT_LISTED}, index=index) for index in range(len(gpus), int(attached))]
-    return Snapshot(gpus=gpus, driver_version=(root.findtext("driver_version") or "").strip())
+    if re.fullmatch("[0-9]{1,4}", attached) and int(attached) > len(gpus):
+        snapshot.unlisted_gpus = int(attached) - len(gpus)
+    return snapshot
 
 
 def _gpu(element: Element) -> Gpu:
-    gpu = Gpu() if len(element) else Gpu({"*": _NOT_LISTED})
+    gpu = Gpu() if len(element) else Gpu({"*": "the XML holds nothing on it"})
     for name, reader in _READERS.items() if len(element) else ():
         try:
             setattr(gpu, name, reader(element))

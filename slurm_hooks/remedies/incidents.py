@@ -77,8 +77,9 @@ class Scribe:
         """Condemn the culprits of a replacement. A finding on every GPU of several names none."""
         gpu_count = len(self._snapshot.get("gpus", []))
         deciding = decision.failure
-        if deciding.code == RECOVERY_ACTION.code and not deciding.gpu:  # the effect of some GPU's fault
-            deciding = next((failure for failure in failures if failure.gpu), deciding)
+        if deciding.code == RECOVERY_ACTION.code and not deciding.gpu:  # a GPU's doing, if only one has a fault
+            suspects = {failure.gpu.pci: failure for failure in reversed(failures) if failure.gpu}
+            deciding = suspects.popitem()[1] if len(suspects) == 1 else deciding
         culprits = {
             failure.gpu.uuid: failure
             for failure in reversed(failures)

@@ -16,7 +16,8 @@ _ERASE_LINE = b"\r\x1b[K"
 class ProgressLine:
     """Its clock ticks by a timer signal: a thread would not be safe beside the tests' forks."""
 
-    def __init__(self) -> None:
+    def __init__(self, ticking: bool = True) -> None:
+        self._ticking = ticking
         self._on_terminal = os.isatty(_STDERR)
         self._started = time.monotonic()
         self._text = ""
@@ -24,8 +25,9 @@ class ProgressLine:
     def show(self, text: str) -> None:
         if self._on_terminal and text != self._text:
             self._text = text
-            signal.signal(signal.SIGALRM, self._draw)
-            signal.setitimer(signal.ITIMER_REAL, 1, 1)
+            if self._ticking:
+                signal.signal(signal.SIGALRM, self._draw)
+                signal.setitimer(signal.ITIMER_REAL, 1, 1)
             self._draw()
 
     def clear(self) -> None:

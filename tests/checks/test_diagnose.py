@@ -8,13 +8,13 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_hooks.config import Config
 from slurm_hooks.operations.diagnose import diagnose
 from slurm_hooks.probes import captures
-from tests.support.machine import codes
+from tests.support.machine import codes, status_of
 from tests.support.smi import capture
 
 XID = "NVRM: Xid (PCI:0000:8d:00): "
@@ -201,7 +201,6 @@ crafted_names = st.sampled_from(
 @given(st.sampled_from(PREFIXES), printable_names | crafted_names, st.sampled_from(
     ["13, {} Graphics Exception", "45, {} Ch 00000008", "94, {} Contained: SM (0x1). RST: No, D-RST: No",
      "145, {} RLW_RXPIPE Nonfatal XC0 i0 Link 13 (0x0409a0c2)"]))  # fmt: skip
-@settings(deadline=None)
 def test_no_process_name_makes_a_harmless_xid_fatal(prefix, name, text):
     assert judged(prefix + XID + text.format(f"pid=77, name={name},"))["verdict"] in ("pass", "warn")
 
@@ -218,7 +217,6 @@ def test_no_process_name_makes_a_harmless_xid_fatal(prefix, name, text):
         max_size=40,
     )
 )
-@settings(deadline=None)
 def test_every_line_is_counted_once_for_its_gpu(records):
     log = "".join(
         f"{prefix}NVRM: Xid (PCI:0000:{bus}:00): {n}, pid={pid}, name=a, text\n" for prefix, n, bus, pid in records
@@ -229,7 +227,6 @@ def test_every_line_is_counted_once_for_its_gpu(records):
 
 
 @given(st.binary(max_size=300) | st.text(max_size=300).map(lambda text: ("NVRM: " + text).encode()))
-@settings(deadline=None)
 def test_junk_neither_crashes_the_parser_nor_hides_the_next_line(junk):
     log = (
         b"[ 1.0] Linux version 6.8.0 and enough text to tell the encoding by\n" * 4
@@ -322,7 +319,7 @@ def test_files_as_people_save_them(kind, saved):
         (bytes(range(256)) * 9, "none of the kinds accepted"),
         (b'<?xml version="1.0"?><!DOCTYPE a [<!ENTITY b "c">]><nvidia_smi_log/>', "entity declarations"),
         (capture()[:5000].encode(), "cut short"),
-        (gzip.compress(b"[ 1.0] x\n" * 999)[:-20], "gzip data is damaged"),
+        (gzip.compress(b"[ 1.0] x\n" * 999, mtime=0)[:-20], "gzip data is damaged"),
         (b'{"kind": "slurm-hooks snapshot", "version": 2}', "format version is 2"),
         (b'{"kind": "slurm-hooks snapshot", "version": 1, "readings": {"gpus": 5}}', "snapshot is damaged"),
     ],
@@ -411,3 +408,37 @@ def test_a_tar_archive_is_refused(tmp_path):
 )
 def test_what_a_file_leaves_out_is_unknown(text):
     assert judged(text, instance_type="p5.48xlarge" if "attached" in text else None)["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize("damaged", [capture()[:900], capture() * 2, '"kind": "slurm-hooks snapshot"'], ids=len)
+def test_a_damaged_document_hides_nothing_in_the_log_around_it(damaged):
+    assert codes(judged(f"[ 1.0] {XID}79, text\n{FILLER}{damaged}"), "fail") == ["xid.79"]
+    assert judged(FILLER + damaged)["verdict"] == "unknown"
+
+
+def test_a_log_may_be_larger_than_the_document_in_it(monkeypatch):
+    monkeypatch.setattr(captures, "MAX_DOCUMENT_BYTES", len(FILLER))
+
+    assert codes(judged(f"{capture()}\n{FILLER * 3}[ 1.0] {XID}79, text\n")) == ["xid.79"]
+
+
+def test_other_text_around_a_document_is_no_log():
+    report = judged(f"$ dmesg | grep NVRM\ndmesg: Operation not permitted\nefa  131072  0\n{capture()}")
+
+    assert status_of(report, "kernel_log") == "skip"
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        (
+            "Hint: You are currently not seeing messages from other users and the system.\nMar  2 10:00:00 a kernel: b",
+            "pass",
+        ),
+        ('$ dmesg | grep "NVRM: GPU 0000:53:00.0: RmInitAdapter failed"\n[ 0.0] Linux version 6.8', "pass"),
+        ("[2026-03-02 10:00:00] Linux version 6.8", "pass"),
+        (f"Mar  2 10:00:00 a kernel: message repeated 2 times: [ {XID}94, pid=1, name=a, SM. RST: Yes]", "fail"),
+    ],
+)
+def test_pastes_with_more_than_the_log_in_them(text, verdict):
+    assert judged(text)["verdict"] == verdict

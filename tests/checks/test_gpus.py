@@ -366,3 +366,16 @@ def test_a_driver_still_loading_after_boot_takes_no_idle_node_but_gets_no_job(no
 
     assert (node.results()[0]["verdict"], node.slurm_calls()) == ("unknown", [])
     assert node.prolog() == 1
+
+
+def test_a_request_to_reboot_condemns_no_gpu_when_two_could_be_to_blame(node):
+    node.set(field_230=2)
+    for job in (1, 2):
+        node.reboot()
+        node.set_slurm()
+        node.xid(74, 1)
+        node.xid(119, 5)
+        node.prolog(job=job)
+
+    assert node.actions() == [("reboot", "taken"), ("replace", "taken")]
+    assert "CONDEMNED" not in node.cli("ledger", "list").stdout

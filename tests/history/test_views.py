@@ -63,6 +63,7 @@ def test_filters_as_people_type_them(node):
     assert {event["detail"]["job-id"] for event in listed(node, "--job", "1,3")} == {"1", "3"}
     assert f"No event matches, of {len(node.events())} read" in node.cli("events", "--node", "gpu-*").stderr
     assert "JobIDRaw" in node.cli("events", "--job", "5_1").stderr
+    assert node.cli("events", "--job", "").returncode == 2
     assert "must be earlier" in node.cli("events", "--since", "1h", "--until", "2h").stderr
 
 
@@ -87,6 +88,13 @@ def test_a_failure_that_is_only_reported_says_so(make_machine):
 
     assert f"Failure on {node.name} only reported: configured" in node.cli("events").stdout
     assert "only reported" in node.cli("ledger", "list").stdout
+
+
+@pytest.mark.parametrize("compute", ["unknown", [], 7, True, None, {"name": None}])
+def test_an_event_from_an_odd_node_spec_goes_by_its_instance(compute):
+    written = {**json.loads(STOCK_FAILURE), "compute": compute}
+
+    assert parse(json.dumps(written).encode()).origin.node == written["instance-id"]
 
 
 def test_a_line_cut_anywhere_is_damaged(node):
