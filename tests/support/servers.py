@@ -48,6 +48,12 @@ def moto():
         f"make_server('127.0.0.1', {port}, DomainDispatcherApplication(create_backend_app)).serve_forever()"
     )
     with serving([sys.executable, "-c", code], port) as url:
+        import boto3
+
+        # moto loads a service at its first request, which on a busy machine takes longer than the product waits.
+        boto3.client("sts", endpoint_url=url).get_caller_identity()
+        boto3.client("dynamodb", endpoint_url=url).list_tables()
+        boto3.client("logs", endpoint_url=url).describe_log_groups()
         yield url
 
 
