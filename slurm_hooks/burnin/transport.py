@@ -20,9 +20,9 @@ class Group(NamedTuple):
 
 def capture_nccl_log() -> IO[str]:
     """Send this process's NCCL log to a file that has no name, so that none can be left behind."""
-    descriptor = _nameless_file()
-    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=f"/proc/self/fd/{descriptor}")
-    return open(descriptor, errors="replace")
+    log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (the caller reads it)
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=f"/proc/self/fd/{log.fileno()}")
+    return log
 
 
 def named_in(log: str) -> str:
@@ -38,9 +38,3 @@ def named_in(log: str) -> str:
         provider = re.search(r"NET/OFI Selected provider is (\w+)", log, re.IGNORECASE)
         return provider[1].lower() if provider else UNSEEN
     return str(network)
-
-
-def _nameless_file() -> int:
-    # Not os.memfd_create, which conda's builds of Python lack.
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

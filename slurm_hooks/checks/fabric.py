@@ -42,8 +42,11 @@ _SUMMARY_UNHEALTHY, _SUMMARY_LIMITED = 2, 3
 @gpu_check(NOT_READY, UNHEALTHY, DEGRADED)
 def fabric(gpu: Gpu, context: Context) -> Iterator[Finding]:
     """The GPU has joined the fabric, and the fabric is healthy (Hopper and later)."""
-    siblings_have_one = any(other.get("fabric") for other in context.snapshot.gpus)
-    if gpu.errors.get("fabric") == "NOT_SUPPORTED" and siblings_have_one and on_a_whole_board(context):
+    if (
+        gpu.errors.get("fabric") == "NOT_SUPPORTED"
+        and any(other.get("fabric") for other in context.snapshot.gpus)
+        and on_a_whole_board(context)
+    ):
         context.excuse_while_booting("the fabric cannot be read yet")
         raise Unread("it reports no fabric state, though others on its board do")
     info = gpu.fabric

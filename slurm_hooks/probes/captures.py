@@ -138,8 +138,9 @@ def _has_document(text: str) -> bool:
 
 
 def _has_xml(text: str) -> bool:
-    lines = (line[:1000] for line in text.split("\n") if smi_xml.ROOT_TAG in line)
-    return smi_xml.ROOT_TAG in text and any(map(_XML_START.match, lines))
+    return smi_xml.ROOT_TAG in text and any(
+        _XML_START.match(line[:1000]) for line in text.split("\n") if smi_xml.ROOT_TAG in line
+    )
 
 
 def _has_snapshot(text: str) -> bool:

@@ -44,7 +44,6 @@ _NUMBERS_IN_DETAIL = re.compile(r"caused by previous|\(0x\w+(?:, *0x\w+){6}")  #
 NOT_THE_KERNELS, UNKNOWN_FORM = "not written by the kernel", "behind a prefix of an unknown form"
 _MAX_PREFIX = 200
 _MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
-_NO_MESSAGE, _OTHER_WRITER = -1, -2
 # A line's shape has 0 for each digit. A priority from 8 up, which is a user's, is marked before that.
 _SAME_SHAPE = bytes.maketrans(b"123456789", b"000000000")
 _NO_HEX_DIGITS = bytes.maketrans(b"123456789abcdef", b"0" * 15)
@@ -68,24 +67,24 @@ def add_text(text: str, tally: Tally) -> Counter[str]:
     lines = zip(text.split("\n"), repeat(1)) if tally.order_matters_in(text) else _collapsed(text)
     passed_over: Counter[str] = Counter()
     for line, times in lines:
-        start = _message_start(line)
-        if start >= 0:
-            message = line[start:].rstrip().removesuffix("]") if "message repeated" in line[:start] else line[start:]
+        found = _MESSAGE_START.search(line, 0, _MAX_PREFIX)
+        if not found:
+            if tally.in_mid_message and line.strip():
+                tally.add(line.strip(), line)
+            continue
+        prefix, message = line[: found.start()], line[found.start() :]
+        if _is_kernel_prefix(prefix.encode().translate(_SAME_SHAPE)):
+            if "message repeated" in prefix:
+                message = message.rstrip().removesuffix("]")
             tally.add(unescape(message), line, times)
-        elif start == _OTHER_WRITER:
-            if _tells_of_an_error(line):
-                passed_over[NOT_THE_KERNELS if _LOG_LINE.match(line[:_MAX_PREFIX]) else UNKNOWN_FORM] += times
-        elif tally.in_mid_message and line.strip():
-            tally.add(line.strip(), line)
+        elif "Xid (" in line or _is_another_error(prefix, message):
+            passed_over[NOT_THE_KERNELS if _LOG_LINE.match(line[:_MAX_PREFIX]) else UNKNOWN_FORM] += times
     return passed_over
 
 
-def _tells_of_an_error(line: str) -> bool:
-    start = _MESSAGE_START.search(line)
-    if "Xid (" in line or not start:
-        return "Xid (" in line
+def _is_another_error(prefix: str, message: str) -> bool:
     # A pasted command may quote a message, and a library mismatch never fails a node.
-    record = None if "grep " in line[: start.start()] else other_record(line[start.start() :])
+    record = None if "grep " in prefix else other_record(message)
     return record is not None and record.code != "kernel.api_mismatch"
 
 
@@ -107,13 +106,6 @@ def _part_that_counts(line: str) -> slice:
         return slice(0)
     xid = XID.match(line, found.start())
     return slice(found.start(), xid.end() if xid and not _NUMBERS_IN_DETAIL.search(line) else None)
-
-
-def _message_start(line: str) -> int:
-    found = _MESSAGE_START.search(line, 0, _MAX_PREFIX)
-    if not found:
-        return _NO_MESSAGE
-    return found.start() if _is_kernel_prefix(line[: found.start()].encode().translate(_SAME_SHAPE)) else _OTHER_WRITER
 
 
 @lru_cache(maxsize=4096)
