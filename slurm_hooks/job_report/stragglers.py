@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable
-from typing import Optional, TypedDict
+from typing import Callable, Optional, TypedDict
 
 from slurm_hooks.ledger.job_summaries import PhaseTotal
 
 SLOW_RATIO = 1.1
 # Ranks that are quick in a phase and slow outside it look the same as the others seen from the rest of the step. So
-# where their number does not tell which is which, only the phase's name can.
+# where their number does not tell which is which, only the phases' names can.
 _HOLDS_A_COLLECTIVE = re.compile(r"(?i)step|backward|sync|reduce|barrier|gather|optim|train|iter|epoch")
 _HOLDS_NONE = re.compile(r"(?i)data|load|fetch|input")
+Loading = dict[tuple[str, Optional[int]], float]  # by node and rank: the seconds in phases that hold no collective
 
 
 class PhaseRow(PhaseTotal):
@@ -49,12 +51,16 @@ def by_name(phases: list[PhaseRow]) -> list[list[PhaseRow]]:
 
 
 def slowest_of(phases: list[PhaseRow]) -> list[Slowest]:
-    return [_slowest(ranks) for ranks in by_name(phases) if len(ranks) > 1]
+    loading: Loading = defaultdict(float)
+    for phase in phases:
+        if _HOLDS_NONE.search(phase["name"]):
+            loading[phase["node"], phase["rank"]] += phase["seconds"]
+    return [_slowest(ranks, loading) for ranks in by_name(phases) if len(ranks) > 1]
 
 
-def _slowest(ranks: list[PhaseRow]) -> Slowest:
+def _slowest(ranks: list[PhaseRow], loading: Loading) -> Slowest:
     ranks = sorted(ranks, key=lambda phase: phase["mean_seconds"])
-    arrives_last = _is_waited_for(ranks)
+    arrives_last = _is_waited_for(ranks, loading)
     odd, others = (ranks[0], ranks[1:]) if arrives_last else (ranks[-1], ranks[:-1])
     return {
         "name": odd["name"],
@@ -66,19 +72,21 @@ def _slowest(ranks: list[PhaseRow]) -> Slowest:
     }
 
 
-def _is_waited_for(ranks: list[PhaseRow]) -> bool:
+def _is_waited_for(ranks: list[PhaseRow], loading: Loading) -> bool:
     """Whether the quick ones of these ranks, which come in order, are quick only as they arrive when the rest wait."""
     means, name = [phase["mean_seconds"] for phase in ranks], ranks[0]["name"]
     lead, split = max((means[at] - means[at - 1], at) for at in range(1, len(ranks)))
     quick, slow = ranks[:split], ranks[split:]
-    can_be = len(quick) < len(slow) or (len(quick) == len(slow) and _HOLDS_A_COLLECTIVE.search(name))
-    if not can_be or _HOLDS_NONE.search(name) or means[split] <= SLOW_RATIO * means[split - 1]:
+    if _HOLDS_NONE.search(name) or means[split] <= SLOW_RATIO * means[split - 1]:
         return False
-    return statistics.median(map(_between, quick)) - statistics.median(map(_between, slow)) > lead / 2
 
+    def lead_goes_to(seconds: Callable[[PhaseRow], float]) -> bool:
+        of_quick, of_slow = (statistics.median(seconds(one) / _count(one) for one in side) for side in (quick, slow))
+        return of_quick - of_slow > lead / 2
 
-def _between(phase: PhaseTotal) -> float:
-    return phase.get("between_seconds", 0) / _count(phase)
+    if len(quick) < len(slow) or (len(quick) == len(slow) and _HOLDS_A_COLLECTIVE.search(name)):
+        return lead_goes_to(lambda phase: phase.get("between_seconds", 0))
+    return len(quick) == len(slow) and lead_goes_to(lambda phase: loading[phase["node"], phase["rank"]])
 
 
 def _count(phase: PhaseTotal) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -54,11 +55,15 @@ def idle_clues(accounts: Sequence[NodeAccount], start: float, end: float) -> lis
     what = f"the job's last record was {quiet:,.0f} s before its time limit"
     nodes = {sample["rank"]: node for node, own in records.items() for sample in own["samples"]}
     inside = {phase["rank"]: phase["name"] for phase in sorted(killed, key=lambda phase: phase["time"])}
-    # A rank that entered its phase last got furthest.
-    usual = max(reversed(inside.values()), key=list(inside.values()).count, default="")
+    # Where as many are in one phase as in another, the rank that last entered or left one got furthest.
+    moves = [(phase["time"], phase["rank"]) for phase in killed]
+    moves += [(phase.get("last_end", 0), phase["rank"]) for own in records.values() for phase in own["phases"]]
+    ranks_in_each = Counter(inside.values())
+    places = ((ranks_in_each[inside[rank]], time, inside[rank]) for time, rank in moves if rank in inside)
+    *_, usual = max(places, default=[""])
     waiting = sorted(rank for rank, name in inside.items() if name == usual and rank is not None)
     absent = [rank for rank in nodes if rank not in waiting] if len(waiting) >= len(nodes) / 2 else []
     if absent:
-        what += f". It never entered `{usual}`, in which these ranks waited: {listed(waiting, 8)}"
+        what += f". These ranks waited for it in `{usual}`: {listed(waiting, 8)}"
     clue = Clue("idle", "cause", "hang", Weight.IDLE, what, "the job's records", what)
     return [replace(clue, rank=rank, node=nodes[rank]) for rank in absent] or [clue]

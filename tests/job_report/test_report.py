@@ -46,6 +46,22 @@ def test_the_rank_that_holds_the_others_up_is_named(name, times, named):
     assert (slowest["rank"], slowest["arrives_last"]) == named
 
 
+@pytest.mark.parametrize(
+    ("loading", "named"),
+    [
+        ([0.001, 0.2], (1, True)),  # the forward pass gathers weights, and rank 0 waits there for rank 1's data
+        ([0.001, 0.001], (0, False)),
+        ([0.001, 0.2, 0.2, 0.2], (0, False)),  # a GPU is waited for wherever its result is next needed
+    ],
+)
+def test_a_rank_that_is_long_in_forward_is_slow_unless_it_waits_for_anothers_data(loading, named):
+    phases = [total("data-wait", rank, seconds) for rank, seconds in enumerate(loading)]
+    phases += [total("forward", rank, *((0.01, 0.2) if rank else (0.21, 0))) for rank in range(len(loading))]
+    _, slowest = slowest_of(phase_rows([("n1", phases)]))
+
+    assert (slowest["rank"], slowest["arrives_last"]) == named
+
+
 def steps(rank, inside, ends):
     return "".join(
         sample(type="job-phase", name="step", seconds=inside, time=end, context={"rank": rank}) for end in ends

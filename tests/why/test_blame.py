@@ -43,17 +43,30 @@ def test_a_node_that_the_text_names_is_kept_though_the_step_did_not_have_it():
     assert answer_to(replace(ERROR, node="10.0.0.2"), layout=Layout(["a", "ip-10-0-0-2"])).nodes == ["ip-10-0-0-2"]
 
 
+def account(node, rank, entered, left=None, pause=2):
+    """Of a rank that was killed. `entered` has the times of its open phases, and `left` of those that ended."""
+    own = {
+        "samples": [{"name": "step", "rank": rank, "time": 19, "values": {}, "longest_pause": pause}],
+        "stopped": [{"name": name, "rank": rank, "how": "killed", "time": time} for name, time in entered.items()],
+        "phases": [{"name": name, "rank": rank, "last_end": time} for name, time in (left or {}).items()],
+        "left_out": 0,
+    }
+    return {"summary": {"node": node}, "own": own}
+
+
 @pytest.mark.parametrize(("pause", "found"), [(2, ("hang", [1], ["b"])), (40, None)])
 def test_records_that_stop_long_before_the_time_limit_show_a_hang(pause, found):
-    def account(node, rank, stopped):
-        sample = {"name": "step", "rank": rank, "time": 19, "values": {}, "longest_pause": pause}
-        return {"summary": {"node": node}, "own": {"samples": [sample], "stopped": stopped, "left_out": 0}}
-
-    in_step = {"name": "step", "rank": 0, "how": "killed", "time": 19}
-    clues = own_records.idle_clues([account("a", 0, [in_step]), account("b", 1, [])], 0, 120)
+    accounts = [account("a", 0, {"step": 19}, pause=pause), account("b", 1, {}, pause=pause)]
+    clues = own_records.idle_clues(accounts, 0, 120)
 
     assert (answer_to(*clues)[3:6] if clues else None) == found
     assert all("101 s before" in clue.what for clue in clues)
+
+
+def test_a_rank_that_hangs_in_an_inner_phase_is_named_and_not_one_that_has_left_it():
+    accounts = [account("a", 0, {"step": 19}, left={"forward": 21}), account("b", 1, {"step": 19, "forward": 20})]
+
+    assert answer_to(*own_records.idle_clues(accounts, 0, 120))[3:6] == ("hang", [1], ["b"])
 
 
 def test_a_stalls_suspect_is_not_joined_to_a_fault_of_its_node():
