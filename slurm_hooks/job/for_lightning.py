@@ -15,7 +15,7 @@ else:
 
 
 class LightningCallback(Callback):  # type: ignore[misc]
-    """Records the phases `data-wait`, `step` and `checkpoint`, and the number of each step and checkpoint."""
+    """Records the phases `data-wait`, `step`, `forward` and `checkpoint`, and numbers each step and checkpoint."""
 
     def __init__(self, monitor: Monitor | None = None) -> None:
         self._loop = TrainingLoop(monitor)
@@ -27,9 +27,9 @@ class LightningCallback(Callback):  # type: ignore[misc]
     def on_train_epoch_start(self, *_: Any) -> None:
         self._enter("data-wait")
 
-    def on_train_batch_start(self, *_: Any) -> None:
-        self._loop.finish("data-wait")
-        self._enter("step")
+    def on_train_batch_start(self, _trainer: Any, module: Any, *_: Any) -> None:
+        self._end_a_checkpoint()
+        self._loop.begin_step(module)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._loop.finish("step", trainer.global_step)
@@ -53,7 +53,10 @@ class LightningCallback(Callback):  # type: ignore[misc]
         self._loop.fail(exception)
 
     def _enter(self, stage: Stage | None) -> None:
+        self._end_a_checkpoint()
+        self._loop.enter(stage)
+
+    def _end_a_checkpoint(self) -> None:
         """Lightning calls nothing when a checkpoint has been written, so that ends at whatever comes next."""
         if self._loop.is_in("checkpoint"):
             self._loop.finish("checkpoint", self._saved_step)
-        self._loop.enter(stage)

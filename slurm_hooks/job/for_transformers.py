@@ -11,7 +11,7 @@ from slurm_hooks.job.training_loop import TrainingLoop
 
 
 class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
-    """Records the phases `data-wait`, `step` and `checkpoint`, and the number of each step and checkpoint."""
+    """Records the phases `data-wait`, `step`, `forward` and `checkpoint`, and numbers each step and checkpoint."""
 
     def __init__(self, monitor: Monitor | None = None) -> None:
         self._loop = TrainingLoop(monitor)
@@ -22,9 +22,8 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loop.enter("data-wait")
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._loop.finish("data-wait")
-        self._loop.enter("step")
+    def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        self._loop.begin_step(model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loop.finish("step", state.global_step)

@@ -147,9 +147,10 @@ class PhaseMeter:
             _nesting.set(tuple(other for other in _nesting.get() if other is not phase))
             self._end(phase, exception)
 
-    def start(self, name: str) -> Phase:
+    def start(self, name: str, parent: Phase | None = None) -> Phase:
         """Begin a phase that `stop` ends, for a framework's callbacks, where `with` cannot be used."""
-        return self._begin(name, next((outer for outer in reversed(_nesting.get()) if outer in self._open), None))
+        enclosing = (outer for outer in reversed(_nesting.get()) if outer in self._open)
+        return self._begin(name, parent or next(enclosing, None))
 
     def stop(self, name: str, error: BaseException | None = None) -> None:
         """End the latest open phase of this name. With an `error`, it has failed."""

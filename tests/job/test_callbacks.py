@@ -1,6 +1,6 @@
 """`Monitor.start` and `stop`, and the ready-made callbacks in the real libraries."""
 
-import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +9,8 @@ import pytest
 
 from tests.job.test_api import in_a_job
 from tests.support import needs
+
+TRAINERS = Path(__file__).with_name("trainers.py")
 
 
 def test_a_phase_can_start_in_one_callback_and_stop_in_another(node):
@@ -50,20 +52,32 @@ def test_importing_the_api_imports_no_framework(node):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["lightning", "transformers"])
-def test_a_callback_records_data_waits_steps_checkpoints_and_a_crash(node, tmp_path, library):
-    needs.module(library)
-    argv = [sys.executable, Path(__file__).with_name("trainers.py"), library]
-    environment = {**node.environment, "HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)}
-    done = subprocess.run(argv, env=environment, cwd=tmp_path, capture_output=True, text=True)
-    records = [json.loads(line[7:]) for line in done.stdout.splitlines() if line.startswith("RECORD ")]
-    phases = [record for record in records if record["type"] == "job-phase"]
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_callback_records_each_phase_and_a_crash_and_job_names_the_slow_rank(node, tmp_path, framework):
+    needs.module(framework)
+    needs.root("for a network namespace")
+    loopback = f"{needs.program('ip', 'iproute2')} link set lo up"
+    two_ranks = f'{loopback}; for n in 0 1; do RANK=$n LOCAL_RANK=$n "$@" & done; wait'
+    launcher = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    environment = {**node.environment, **launcher, "SLURM_JOB_ID": "4242", "GLOO_SOCKET_IFNAME": "lo"}
+    environment.update(HF_HUB_OFFLINE="1", HOME=str(tmp_path), PATH=os.defpath)
+    argv = ["unshare", "--net", "sh", "-c", two_ranks, "sh", sys.executable, TRAINERS, framework]
+    node.prolog()
+    done = subprocess.run(argv, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    node.epilog(EXIT_CODE2="1:0")
+    phases, samples = (
+        [record for record in node.details(kind) if record["context"]["rank"] == 1]
+        for kind in ("job-phase", "job-sample")
+    )
 
-    steps = ["data-wait", "step"]
-    after_it = ["step"] if library == "lightning" else steps  # which has no hook for a checkpoint's end
-    assert [phase["name"] for phase in phases] == [*steps * 3, "checkpoint", *after_it, *steps], done.stderr
-    assert [phase["exception"] for phase in phases if phase["failed"]] == ["ValueError: bad sample"]
+    step = ["data-wait", "forward", "step"]
+    after_it = step[1:] if framework == "lightning" else step  # which has no hook for a checkpoint's end
+    assert [phase["name"] for phase in phases] == [*step * 3, "checkpoint", *after_it, *step], done.stderr
+    assert [(phase["name"], phase["parent"], phase["exception"]) for phase in phases if phase["failed"]] == [
+        ("forward", "step", "ValueError: bad sample"), ("step", None, "ValueError: bad sample"),
+    ]  # fmt: skip
     assert sum(phase["seconds"] for phase in phases if phase["name"] == "data-wait") >= 3 * 0.2
-    assert [(record["name"], record["int"]["step"]) for record in records if record not in phases] == [
+    assert [(sample["name"], sample["int"]["step"]) for sample in samples] == [
         ("step", 1), ("step", 2), ("step", 3), ("checkpoint", 3), ("step", 4),
     ]  # fmt: skip
+    assert "Slowest in forward: rank 1 " in node.cli("job", 4242).stdout

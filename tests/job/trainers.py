@@ -1,18 +1,16 @@
-"""A tiny model in a real framework, with our callback. Run as: trainers.py lightning|transformers
+"""A tiny model in a real framework, with our callback. Run each of two ranks as: trainers.py lightning|transformers
 
 Loading a batch takes 0.2 s, a checkpoint is saved every three steps, and the fifth step raises.
-Each record is printed after `RECORD`.
+Rank 1 takes 0.3 s longer for each forward pass.
 """
 
-import json
+import os
 import sys
 import time
 
 import torch
 
 from slurm_hooks import job
-
-job.add_sink(lambda record: sys.stdout.write(f"\nRECORD {json.dumps(record)}\n"))
 
 
 class SlowData(torch.utils.data.Dataset):
@@ -31,6 +29,7 @@ class Net(torch.nn.Module):
 
     def forward(self, x):
         self.calls += 1
+        time.sleep(0.3 if os.environ["RANK"] == "1" else 0)
         if self.calls == 5:
             raise ValueError("bad sample")
         return {"loss": self.layer(x).square().mean()}
@@ -47,7 +46,7 @@ def with_lightning():
             return torch.optim.SGD(self.parameters(), 0.1)
 
     callbacks = [job.LightningCallback(), lightning.pytorch.callbacks.ModelCheckpoint(every_n_train_steps=3)]
-    trainer = lightning.Trainer(max_steps=6, accelerator="cpu", logger=False, callbacks=callbacks)
+    trainer = lightning.Trainer(max_steps=6, accelerator="cpu", devices=2, logger=False, callbacks=callbacks)
     trainer.fit(Model(), torch.utils.data.DataLoader(SlowData()))
 
 
