@@ -18,7 +18,7 @@ from typing import Callable, NamedTuple
 from slurm_hooks.ledger.store import Ledger, Selection
 from slurm_hooks.model.restarts import SHORT_SECONDS
 from slurm_hooks.rerun import decide, evidence, owner
-from slurm_hooks.rerun.command import Command, is_asked_to_end, wait_to_be_ended
+from slurm_hooks.rerun.command import Command, given_environment, is_asked_to_end, wait_to_be_ended
 from slurm_hooks.rerun.preflight import run_preflight
 from slurm_hooks.rerun.printed import Printed
 from slurm_hooks.run import Run
@@ -61,7 +61,7 @@ def guarded(what: str) -> Iterator[None]:
 
 def run_plainly(argv: Sequence[str]) -> int:
     """Run the command with no restarts. Returns its exit code, or minus its signal."""
-    return Command(argv, evidence.switched_on(os.environ, None), {}).wait()
+    return Command(argv, evidence.switched_on(given_environment(), None), {}).wait()
 
 
 def is_inside_a_step(raw_id: str) -> bool:
@@ -105,7 +105,7 @@ class Attempt:
                 if status := self._preflight():
                     return status
         printed = Printed()
-        command = Command(argv, evidence.switched_on(os.environ, self._dump_prefix), printed.redirected)
+        command = Command(argv, evidence.switched_on(given_environment(), self._dump_prefix), printed.redirected)
         self._watch(command)
         with guarded("finish this attempt"):
             printed.drain()

@@ -35,6 +35,14 @@ def hold_signals() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
 
+def given_environment() -> Mapping[str, str]:
+    """The environment that we were started with. In the C locale, Python adds LC_CTYPE to its own."""
+    with suppress(OSError):
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+        return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+    return os.environ
+
+
 def _is_heeded(number: int) -> bool:
     return signal.getsignal(number) != signal.SIG_IGN  # as SIGHUP is under nohup
 

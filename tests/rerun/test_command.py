@@ -58,6 +58,12 @@ def test_evidence_is_switched_on_unless_the_owner_has_set_it_and_a_healthy_job_l
     assert list(tmp_path.iterdir()) == []
 
 
+def test_the_command_gets_the_scripts_environment_and_locale(start):
+    given = {"LANG": "C", "LC_ALL": "", "LC_CTYPE": "C", "ODD": "a=b\n\udcff"}
+
+    assert start('printf "%s|" "$LC_CTYPE" "$ODD"', **given).communicate()[0] == b"C|a=b\n\xff|"
+
+
 @pytest.mark.parametrize(
     "variables",
     [{"SLURM_SUBMIT_DIR": "/proc/none"}, {"SLURM_RESTART_COUNT": "x"}, {"SLURM_JOB_ID": ""}, {"SLURM_STEP_ID": "0"}],
