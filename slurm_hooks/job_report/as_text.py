@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Callable
 
 from slurm_hooks.job_report.attempts import AttemptReport, SampleRow, Stopped
 from slurm_hooks.job_report.goodput import Goodput
-from slurm_hooks.job_report.running import STEP, RunningReport
+from slurm_hooks.job_report.running import STILL_SECONDS, RunningReport
 from slurm_hooks.job_report.stragglers import SLOW_RATIO, PhaseRow, Slowest, by_name
 from slurm_hooks.ledger.job_summaries import GpuUse, JobSummary
 from slurm_hooks.model.findings import GpuRef
@@ -19,7 +18,6 @@ from slurm_hooks.system.text import counted, listed, one_line, table
 
 _MAX_ROWS = 16  # of one phase, or of a table
 _STANDS_OUT = 0.15  # of the median of the job's GPUs
-_STILL_SECONDS = 60
 _WHOLE = "{:,.0f}".format
 _GPU_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "MEAN W": ("mean-power-watts", _WHOLE),
@@ -190,17 +188,13 @@ def of_running(running: RunningReport) -> str:
 
 
 def _stuck(running: RunningReport) -> str:
-    """A line for a job whose ranks have all stopped. Those that are not where most wait are the ones waited for."""
+    """A line for a job whose ranks have all stopped."""
     ranks = running["ranks"]
-    if (still := min(rank["age_seconds"] for rank in ranks)) < _STILL_SECONDS:
+    if (still := min(rank["age_seconds"] for rank in ranks)) < STILL_SECONDS:
         return ""
     line = f"No rank has recorded anything for {still:,.0f} s."
-    # Where as many are in one phase as in another, those that wait are in `step`.
-    phases = Counter(rank["phase"] for rank in ranks if rank["phase"])
-    phase = max(phases, key=lambda name: (phases[name], name == STEP), default="")
-    absent = [f"rank {rank['rank']} on {rank['node']}" for rank in ranks if rank["phase"] != phase]
-    if absent and phases[phase] >= len(ranks) / 2:
-        line += f" The others wait in {phase} for {listed(absent, 8)}."
+    if awaited := [f"rank {rank['rank']} on {rank['node']}" for rank in ranks if rank["waited_for"]]:
+        line += f" The others wait for {listed(awaited, 8)}."
     return one_line(line)
 
 

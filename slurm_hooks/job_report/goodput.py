@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Optional, TypedDict
 
-from slurm_hooks.job_report.running import STEP
-from slurm_hooks.ledger.job_summaries import OwnRecords
+from slurm_hooks.ledger.job_summaries import CHECKPOINT, STEP, OwnRecords
 from slurm_hooks.ledger.records import Episode
-
-CHECKPOINT = "checkpoint"
 
 
 class Span(NamedTuple):

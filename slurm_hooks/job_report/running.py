@@ -6,17 +6,21 @@ from collections.abc import Sequence
 from typing import Optional, TypedDict
 
 from slurm_hooks.job_report.stragglers import Slowest, phase_rows, slowest_of
-from slurm_hooks.ledger.job_summaries import RecordsSoFar, ranks_in
+from slurm_hooks.ledger.job_positions import positions_in, waited_for
+from slurm_hooks.ledger.job_summaries import RecordsSoFar
 
-STEP = "step"
+STILL_SECONDS = 60
 
 
 class RankNow(TypedDict):
+    """A rank's `Position`."""
+
     rank: Optional[int]
     node: str
-    step: Optional[int]  # that of its last sample with a `step`, or else how many `step` phases it has ended
+    step: Optional[int]
     age_seconds: float  # of its last record, when its node was checked
-    phase: Optional[str]  # the innermost that was open
+    phase: Optional[str]
+    waited_for: bool  # all ranks have stopped, and the others wait for this one
 
 
 class RunningReport(TypedDict):
@@ -29,32 +33,21 @@ class RunningReport(TypedDict):
 
 
 def running_report(job: str, attempt: int, num_nodes: int, records: Sequence[RecordsSoFar]) -> RunningReport:
-    ranks = [_rank(record, rank) for record in records for rank in ranks_in(record)]
+    checked = {record["node"]: record["time"] for record in records}
+    positions = [one for record in records for one in positions_in(record, record["node"])]
+    ages = {one: round(max(checked[one.node] - one.time, 0), 3) for one in positions}
+    awaited = set(waited_for(positions)) if min(ages.values(), default=0) >= STILL_SECONDS else ()
+    ranks = [
+        RankNow(
+            rank=one.rank, node=one.node, step=one.step, age_seconds=age, phase=one.phase, waited_for=one in awaited
+        )
+        for one, age in ages.items()
+    ]
     return {
         "job": job,
         "attempt": attempt,
         "num_nodes": num_nodes,
-        "checked": {record["node"]: record["time"] for record in records},
+        "checked": checked,
         "ranks": sorted(ranks, key=lambda rank: (-round(rank["age_seconds"]), rank["rank"] or 0)),
         "slowest": slowest_of(phase_rows((record["node"], record["recent"]) for record in records)),
-    }
-
-
-def _rank(record: RecordsSoFar, rank: int | None) -> RankNow:
-    samples = sorted((one for one in record["samples"] if one["rank"] == rank), key=lambda one: one["time"])
-    phases = [phase for phase in record["phases"] if phase["rank"] == rank]
-    stopped = [phase for phase in record["stopped"] if phase["rank"] == rank]
-    steps = [phase["count"] for phase in phases if phase["name"] == STEP]
-    steps += [step for sample in samples if isinstance(step := sample["values"].get(STEP), int)]
-    times = [
-        *(row["time"] for row in samples),
-        *(row["time"] for row in stopped),
-        *(p.get("last_end", 0) for p in phases),
-    ]
-    return {
-        "rank": rank,
-        "node": record["node"],
-        "step": steps[-1] if steps else None,
-        "age_seconds": round(max(record["time"] - max(times), 0), 3),
-        "phase": next((phase["name"] for phase in reversed(stopped) if phase["how"] == "killed"), None),
     }

@@ -16,6 +16,7 @@ from slurm_hooks.model.spool import ColumnValue
 
 LONG_SECONDS = 600  # a job that has run for longer always gets a summary
 MAX_OWN_BYTES = 256 * 1024  # a DynamoDB item holds 400 KB
+STEP, CHECKPOINT = "step", "checkpoint"  # the names of phases and samples that have a meaning
 
 
 class GpuUse(GpuRefJson):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from slurm_hooks.ledger.job_accounts import NodeAccount
+from slurm_hooks.ledger.job_positions import positions_in, waited_for
 from slurm_hooks.ledger.job_summaries import ranks_in
 from slurm_hooks.system.text import listed
 from slurm_hooks.why.clues import Clue, Weight
@@ -39,10 +39,7 @@ def phase_clues(account: NodeAccount, output_was_read: bool) -> list[Clue]:
 
 
 def idle_clues(accounts: Sequence[NodeAccount], start: float, end: float) -> list[Clue]:
-    """Clues that a job hung until its time limit, since its records stopped long before.
-
-    If most ranks were killed inside one phase, they waited there for the others, which are named.
-    """
+    """Clues that a job hung until its time limit, since its records stopped long before."""
     records = {account["summary"]["node"]: own for account in accounts if (own := account["own"])}
     samples = [sample for own in records.values() for sample in own["samples"]]
     killed = [phase for own in records.values() for phase in own["stopped"] if phase["how"] == "killed"]
@@ -53,17 +50,8 @@ def idle_clues(accounts: Sequence[NodeAccount], start: float, end: float) -> lis
     if quiet < max(_SHORTEST_HANG_SECONDS, _PAUSES_IN_A_HANG * pause if pause else (end - start) / 2):
         return []
     what = f"the job's last record was {quiet:,.0f} s before its time limit"
-    nodes = {sample["rank"]: node for node, own in records.items() for sample in own["samples"]}
-    inside = {phase["rank"]: phase["name"] for phase in sorted(killed, key=lambda phase: phase["time"])}
-    # Where as many are in one phase as in another, the rank that last entered or left one got furthest.
-    moves = [(phase["time"], phase["rank"]) for phase in killed]
-    moves += [(phase.get("last_end", 0), phase["rank"]) for own in records.values() for phase in own["phases"]]
-    ranks_in_each = Counter(inside.values())
-    places = ((ranks_in_each[inside[rank]], time, inside[rank]) for time, rank in moves if rank in inside)
-    *_, usual = max(places, default=[""])
-    waiting = sorted(rank for rank, name in inside.items() if name == usual and rank is not None)
-    absent = [rank for rank in nodes if rank not in waiting] if len(waiting) >= len(nodes) / 2 else []
-    if absent:
-        what += f". These ranks waited for it in `{usual}`: {listed(waiting, 8)}"
+    ranks = [one for node, own in records.items() for one in positions_in(own, node) if one.rank is not None]
+    if awaited := waited_for(ranks):
+        what += f". These ranks waited for it: {listed(sorted(one.rank or 0 for one in {*ranks} - {*awaited}), 8)}"
     clue = Clue("idle", "cause", "hang", Weight.IDLE, what, "the job's records", what)
-    return [replace(clue, rank=rank, node=nodes[rank]) for rank in absent] or [clue]
+    return [replace(clue, rank=one.rank, node=one.node) for one in awaited] or [clue]

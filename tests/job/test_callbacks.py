@@ -71,8 +71,7 @@ def test_a_callback_records_each_phase_and_a_crash_and_job_names_the_slow_rank(n
     )
 
     step = ["data-wait", "forward", "step"]
-    after_it = step[1:] if framework == "lightning" else step  # which has no hook for a checkpoint's end
-    assert [phase["name"] for phase in phases] == [*step * 3, "checkpoint", *after_it, *step], done.stderr
+    assert [phase["name"] for phase in phases] == [*step * 3, "checkpoint", *step * 2], done.stderr
     assert [(phase["name"], phase["parent"], phase["exception"]) for phase in phases if phase["failed"]] == [
         ("forward", "step", "ValueError: bad sample"), ("step", None, "ValueError: bad sample"),
     ]  # fmt: skip

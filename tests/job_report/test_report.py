@@ -9,6 +9,7 @@ import pytest
 
 from slurm_hooks.job_report.goodput import Span, goodput
 from slurm_hooks.job_report.stragglers import phase_rows, slowest_of
+from slurm_hooks.ledger.job_positions import Position, waited_for
 from tests.job_records.test_job_records import sample
 from tests.job_records.test_summaries import append
 from tests.watch.passing_time import TRAINING, UNUSED, let_pass
@@ -47,19 +48,40 @@ def test_the_rank_that_holds_the_others_up_is_named(name, times, named):
 
 
 @pytest.mark.parametrize(
-    ("loading", "named"),
+    ("name", "io", "seconds", "named"),
     [
-        ([0.001, 0.2], (1, True)),  # the forward pass gathers weights, and rank 0 waits there for rank 1's data
-        ([0.001, 0.001], (0, False)),
-        ([0.001, 0.2, 0.2, 0.2], (0, False)),  # a GPU is waited for wherever its result is next needed
+        ("forward", "data-wait", [0, 0.2], (1, True)),  # rank 0 gathers weights, and waits there for rank 1's data
+        ("forward", "data-wait", [0, 0], (0, False)),
+        ("forward", "data-wait", [0, 0.2, 0.2, 0.2], (0, False)),  # a wait for the GPU can show in any phase
+        ("step", "data-wait", [0, 0.2], (1, True)),
+        ("step", "checkpoint", [0, 0.2], (1, True)),
+        ("step", "data-wait", [0, 0], (0, False)),  # rank 0 is slow after the all-reduce
+        ("checkpoint", "data-wait", [0, 0.2], (0, False)),  # rank 0 writes it
     ],
 )
-def test_a_rank_that_is_long_in_forward_is_slow_unless_it_waits_for_anothers_data(loading, named):
-    phases = [total("data-wait", rank, seconds) for rank, seconds in enumerate(loading)]
-    phases += [total("forward", rank, *((0.01, 0.2) if rank else (0.21, 0))) for rank in range(len(loading))]
-    _, slowest = slowest_of(phase_rows([("n1", phases)]))
+def test_rank_0_is_long_in_a_phase_and_is_slow_unless_it_waits_for_anothers_io(name, io, seconds, named):
+    phases = [total(io, rank, each) for rank, each in enumerate(seconds)]
+    phases += [total(name, rank, *((0.01, 0.2) if rank else (0.21, 0))) for rank in range(len(seconds))]
+    [slowest] = (one for one in slowest_of(phase_rows([("n1", phases)])) if one["name"] == name)
 
     assert (slowest["rank"], slowest["arrives_last"]) == named
+
+
+@pytest.mark.parametrize(
+    ("ranks", "named"),
+    [
+        ([(5, "step", 2), (5, "data-wait", 1)], [1]),
+        ([(5, "step", 1), (5, "step", 1), (5, "forward", 2)], [2]),
+        ([(5, "data-wait", 2), (4, "step", 1)], [1]),  # it hangs after the all-reduce
+        ([(5, "data-wait", 2), (4, "step", 1), (5, "step", 3)], [1]),  # and rank 2 has passed the next broadcast
+        ([(5, "step", 1), (5, "step", 2)], []),
+        ([(5, None, 1), (5, "step", 2), (5, "checkpoint", 2)], []),
+    ],
+)
+def test_who_is_waited_for_in_a_job_that_has_stopped(ranks, named):
+    positions = [Position(rank, "n1", ended, None, *rest) for rank, (ended, *rest) in enumerate(ranks)]
+
+    assert [one.rank for one in waited_for(positions)] == named
 
 
 def steps(rank, inside, ends):
@@ -107,6 +129,17 @@ def test_a_running_job_shows_each_ranks_last_step_and_who_was_slow_lately(node):
     assert "Slowest in step: rank 2" in node.cli("job", 4242).stdout
     rows = csv.DictReader(io.StringIO(node.cli("job", 4242, "--csv").stdout))
     assert [row["value"] for row in rows if row["field"] == "step"] == ["1003", "1004", "1005"]
+
+
+def test_a_running_job_that_has_stopped_names_the_rank_that_is_behind(node):
+    now = time.time()
+    node.prolog()
+    append(node, steps(0, 1, [now - 300, now - 298]), steps(1, 1, [now - 300]))
+    node.periodic()
+    times = {"SubmitTime": int(now) - 900, "StartTime": int(now) - 900, "EndTime": "N/A"}
+    node.set_job(4242, exit_code=0, UserID=0, Reason="None", **times)
+
+    assert " s. The others wait for rank 1 on " in node.cli("job", 4242).stdout
 
 
 def records(first_step, last_step, checkpoint=None):

@@ -48,7 +48,7 @@ def account(node, rank, entered, left=None, pause=2):
     own = {
         "samples": [{"name": "step", "rank": rank, "time": 19, "values": {}, "longest_pause": pause}],
         "stopped": [{"name": name, "rank": rank, "how": "killed", "time": time} for name, time in entered.items()],
-        "phases": [{"name": name, "rank": rank, "last_end": time} for name, time in (left or {}).items()],
+        "phases": [{"name": name, "rank": rank, "count": 1, "last_end": time} for name, time in (left or {}).items()],
         "left_out": 0,
     }
     return {"summary": {"node": node}, "own": own}

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from slurm_hooks.cli.demo.failed_job import clues_in
-from slurm_hooks.job_report.goodput import CHECKPOINT, Goodput, Span, goodput
-from slurm_hooks.job_report.running import STEP
-from slurm_hooks.ledger.job_summaries import LastSample, OwnRecords
+from slurm_hooks.job_report.goodput import Goodput, Span, goodput
+from slurm_hooks.ledger.job_summaries import CHECKPOINT, STEP, LastSample, OwnRecords
 from slurm_hooks.rerun import decide
 from slurm_hooks.slurm.own_job import Candidate, OwnJob
 from slurm_hooks.system.durations import HOUR
