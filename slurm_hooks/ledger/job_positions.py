@@ -12,8 +12,8 @@ from slurm_hooks.ledger.job_summaries import STEP, OwnRecords, ranks_in
 class Position(NamedTuple):
     rank: int | None
     node: str
-    steps_ended: int | None  # its `step` phases
-    step: int | None  # that of its last sample with a `step`, or else `steps_ended`
+    step: int | None  # that of its last sample with a `step`, or else how many `step` phases it has ended
+    numbered_step: int | None  # from its sample named `step`; only this is exact, since a full spool drops phases
     phase: str | None  # the innermost that was open
     time: float  # of its last record
 
@@ -26,15 +26,15 @@ def _position(own: OwnRecords, node: str, rank: int | None) -> Position:
     samples = sorted((one for one in own["samples"] if one["rank"] == rank), key=lambda one: one["time"])
     phases = [phase for phase in own["phases"] if phase["rank"] == rank]
     stopped = [phase for phase in own["stopped"] if phase["rank"] == rank]
-    steps_ended = next((phase["count"] for phase in phases if phase["name"] == STEP), None)
-    steps = [step for sample in samples if isinstance(step := sample["values"].get(STEP), int)]
+    numbers = {one["name"]: step for one in samples if isinstance(step := one["values"].get(STEP), int)}
+    steps = [*(phase["count"] for phase in phases if phase["name"] == STEP), *numbers.values()]
     times = [
         *(row["time"] for row in samples),
         *(row["time"] for row in stopped),
         *(row.get("last_end", 0) for row in phases),
     ]
     phase = next((phase["name"] for phase in reversed(stopped) if phase["how"] == "killed"), None)
-    return Position(rank, node, steps_ended, steps[-1] if steps else steps_ended, phase, max(times))
+    return Position(rank, node, steps[-1] if steps else None, numbers.get(STEP), phase, max(times))
 
 
 def waited_for(ranks: Sequence[Position]) -> list[Position]:
@@ -42,9 +42,10 @@ def waited_for(ranks: Sequence[Position]) -> list[Position]:
 
     Ranks that wait need not all be in one phase, since some can pass a broadcast that holds the rest.
     """
-    last = max((one.steps_ended or 0 for one in ranks), default=0)
-    behind = [one for one in ranks if one.steps_ended == last - 1]
-    if behind and sum(one.steps_ended == last for one in ranks) >= len(ranks) / 2:
+    steps = {one: one.numbered_step for one in ranks if one.numbered_step is not None}
+    last = max(steps.values(), default=0)
+    behind = [one for one, step in steps.items() if step < last]
+    if behind and len(steps) - len(behind) >= len(ranks) / 2:
         return behind
     inside = [one for one in ranks if one.phase]
     counts = Counter(one.phase for one in inside)

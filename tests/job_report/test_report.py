@@ -75,11 +75,12 @@ def test_rank_0_is_long_in_a_phase_and_is_slow_unless_it_waits_for_anothers_io(n
         ([(5, "data-wait", 2), (4, "step", 1)], [1]),  # it hangs after the all-reduce
         ([(5, "data-wait", 2), (4, "step", 1), (5, "step", 3)], [1]),  # and rank 2 has passed the next broadcast
         ([(5, "step", 1), (5, "step", 2)], []),
+        ([(5, "step", 1), (None, "step", 2)], []),  # only rank 0 numbers its steps
         ([(5, None, 1), (5, "step", 2), (5, "checkpoint", 2)], []),
     ],
 )
 def test_who_is_waited_for_in_a_job_that_has_stopped(ranks, named):
-    positions = [Position(rank, "n1", ended, None, *rest) for rank, (ended, *rest) in enumerate(ranks)]
+    positions = [Position(rank, "n1", None, *where) for rank, where in enumerate(ranks)]
 
     assert [one.rank for one in waited_for(positions)] == named
 
@@ -134,7 +135,10 @@ def test_a_running_job_shows_each_ranks_last_step_and_who_was_slow_lately(node):
 def test_a_running_job_that_has_stopped_names_the_rank_that_is_behind(node):
     now = time.time()
     node.prolog()
-    append(node, steps(0, 1, [now - 300, now - 298]), steps(1, 1, [now - 300]))
+    append(node, steps(0, 1, [now - 300]), steps(1, 1, [now - 302, now - 300]))  # rank 0's first was dropped
+    append(
+        node, *(sample(name="step", time=now - 298, int={"step": 3 - rank}, context={"rank": rank}) for rank in (0, 1))
+    )
     node.periodic()
     times = {"SubmitTime": int(now) - 900, "StartTime": int(now) - 900, "EndTime": "N/A"}
     node.set_job(4242, exit_code=0, UserID=0, Reason="None", **times)
