@@ -57,10 +57,11 @@ def test_run_requeues_its_own_job_and_is_not_killed_before_it_has_changed_it(gue
     error = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
     guest.write("/home/alice/train.sh", f'[ -n "$SLURM_RESTART_COUNT" ] || {{ echo {error}; exit 1; }}')
     job = submit(guest, "--gres=gpu:8", "slurm-hooks run -- srun sh train.sh")
-    wait_until_it_has_ended(guest, job, "PENDING")
+    guest.until(f"squeue -ht all -j {job} -O RestartCnt,State | grep '^1 ' | grep -v COMPLETING")
     assert f"_slurm_rpc_update_job: complete JobId={job} uid=1000" in guest.run("cat /var/log/slurm/slurmctld.log")
 
-    guest.run(f"scontrol update jobid={job} starttime=now")  # under emulation the epilog outlasts `run`'s short delay
+    # Under emulation the epilog can outlast `run`'s short delay. Slurm refuses this if the job has started.
+    guest.run(f"scontrol update jobid={job} starttime=now || true")
     wait_until_it_has_ended(guest, job, "COMPLETED")
     assert "a hardware fault" in guest.run(f"cat /home/alice/slurm-{job}.out")
 
