@@ -7,7 +7,7 @@ import os
 import stat
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Callable
 
 from slurm_hooks.system import files
@@ -49,31 +49,29 @@ class Folder:
         files.make_folder(f"{self.location}/{kind}")
         return self._path(kind, key)
 
-    def _temporary(self, path: str, body: bytes, only_for: int | None) -> str:
+    @contextmanager
+    def _temporary(self, path: str, body: bytes, only_for: int | None) -> Iterator[str]:
         temporary = files.write_temporary(path, body + b"\n", 0o644 if only_for is None else 0o600, durable=True)
-        if only_for is not None:
-            let_read(temporary, only_for)
-        return temporary
+        try:
+            if only_for is not None:
+                let_read(temporary, only_for)
+            yield temporary
+        finally:
+            files.remove(temporary)
 
     def create(self, kind: str, key: str, body: bytes, only_for: int | None = None) -> bool:
         path = self._writable_path(kind, key)
-        temporary = self._temporary(path, body, only_for)
-        try:
-            os.link(temporary, path)
-        except FileExistsError:
-            return os.stat(temporary).st_nlink == 2  # NFS may retry a link that worked, and then report EEXIST
-        finally:
-            files.remove(temporary)
+        with self._temporary(path, body, only_for) as temporary:
+            try:
+                os.link(temporary, path)
+            except FileExistsError:
+                return os.stat(temporary).st_nlink == 2  # NFS may retry a link that worked, and then report EEXIST
         return True
 
     def put(self, kind: str, key: str, body: bytes, only_for: int | None = None) -> None:
         path = self._writable_path(kind, key)
-        temporary = self._temporary(path, body, only_for)
-        try:
+        with self._temporary(path, body, only_for) as temporary:
             os.replace(temporary, path)
-        except OSError:
-            files.remove(temporary)
-            raise
 
     def get(self, kind: str, key: str) -> bytes | None:
         try:
