@@ -59,8 +59,7 @@ def _record_the_end(
         with run.journal.edit() as journal:
             end.post_summary(journal, run.origin(), ending, progress)
             end.post_failed_preflight(journal, ending, progress)
-    opted = settings["requeue_on_gpu_failure"] or "requeue_on_gpu_failure" in entry.options
-    opted = opted or word_for_a_requeue(entry.attempt) in job.words
+    opted = entry.opts_into("requeue_on_gpu_failure", settings) or word_for_a_requeue(entry.attempt) in job.words
     if opted and run.enforcing and job.failed and not (entry.refused or is_a_test):
         _requeue_for_a_fault(run, ending)
 

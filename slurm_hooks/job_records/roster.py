@@ -6,11 +6,12 @@ import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Optional
 
+from slurm_hooks.config import Settings
 from slurm_hooks.model.blame import SeenFinding, seen
 from slurm_hooks.model.findings import WARN, Finding, Report
 from slurm_hooks.model.snapshot import Counters, Gpu, Snapshot
 from slurm_hooks.probes.processes import jobs_with_steps
-from slurm_hooks.slurm.job_env import Job, JobOption
+from slurm_hooks.slurm.job_env import Job, JobOption, OptIn
 from slurm_hooks.system import files, paths
 from slurm_hooks.system.durations import DAY
 from slurm_hooks.system.state import Store
@@ -44,6 +45,10 @@ class Entry(NamedTuple):
     num_nodes: int = 1
     options: Sequence[JobOption] = ()
     began: int = 0  # the time of day at the prolog
+
+    def opts_into(self, action: OptIn, settings: Settings) -> bool:
+        """Whether the job's comment or its queue's config asks for an action."""
+        return settings[action] or action in self.options
 
     def seconds_run(self) -> float:
         """How long the job has been here; 0 if it had no prolog."""

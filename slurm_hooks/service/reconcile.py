@@ -377,7 +377,7 @@ class Reconciler:
             jobs.post_job_note(journal, run.origin(), job, ACTION_FOR.get(service.state, "report"))
             # The epilog has already requeued its own job, or not, by the job's cause.
             entry = entries[job.id] if job.lost and not job.is_the_hooks else None
-            opted = entry and (run.settings["requeue_on_gpu_failure"] or "requeue_on_gpu_failure" in entry.options)
+            opted = entry and entry.opts_into("requeue_on_gpu_failure", run.settings)
             if run.enforcing and not journal.is_to_requeue(job.id):
                 jobs.post_message_to_owner(journal, run.node.name, job, entry if opted else None)
         return any(job.is_the_hooks and job.lost for job in running)

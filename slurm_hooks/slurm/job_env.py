@@ -11,6 +11,7 @@ from slurm_hooks.model.snapshot import Gpu
 from slurm_hooks.system import hostlist
 
 # The options that a job can set, as keywords in its comment.
+OptIn = Literal["requeue_on_gpu_failure", "requeue_on_stall", "cancel_on_idle"]  # each is also a config key
 JobOption = Literal["requeue_on_gpu_failure", "requeue_on_stall", "cancel_on_idle", "no_watch_notices"]
 
 

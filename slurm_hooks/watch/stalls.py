@@ -260,7 +260,7 @@ class StallTracker:
 
 
 def cancels_when_idle(run: Run, entry: Entry) -> bool:
-    return run.enforcing and (run.settings["cancel_on_idle"] or "cancel_on_idle" in entry.options)
+    return run.enforcing and entry.opts_into("cancel_on_idle", run.settings)
 
 
 def _report_stall(run: Run, entry: Entry, episode: Episode, views: Views) -> None:
@@ -276,8 +276,7 @@ def _report_stall(run: Run, entry: Entry, episode: Episode, views: Views) -> Non
             {name for view in views.values() for name in view["unread"]} | (set() if has_stacks else {"stacks"})
         ),
     }
-    opted = run.settings["requeue_on_stall"] or "requeue_on_stall" in entry.options
-    requeues = run.enforcing and opted
+    requeues = run.enforcing and entry.opts_into("requeue_on_stall", run.settings)
     detail = _publish(run, episode, message, detail)
     _notify(run, entry, episode, message, detail, _action("requeue", "it has stalled") if requeues else None)
 
