@@ -123,6 +123,8 @@ def xids_of(node: JobSummary, gpu: GpuUse) -> str | None:
 def _gpus(nodes: list[JobSummary]) -> str:
     """The usual figures of the GPUs, and a table of those with a trouble or with figures unlike the others'."""
     gpus = [(node, gpu) for node in nodes for gpu in node["gpus"]]
+    if not gpus:
+        return ""
     usual = {
         name: statistics.median(known)
         for name in ("mean-power-watts", "mean-utilization-percent")
@@ -148,8 +150,10 @@ def _gpus(nodes: list[JobSummary]) -> str:
     forms = {"mean-power-watts": "{:,.0f} W", "mean-utilization-percent": "{:.0f}% utilisation"}
     medians = " and ".join(forms[name].format(median) for name, median in usual.items())
     summary = counted(len(gpus), "GPU") + (f", with a median of {medians}" if medians else "")
+    if unread := sum(node["xids"] is None for node, _ in gpus):
+        summary += f". The Xids of {unread:,} are not known"
     if not rows:
-        return f"{summary}. None stands out." if gpus else ""
+        return f"{summary}." if unread else f"{summary}. None stands out."
     return f"{summary}. These stand out:\n" + _cut_table(("GPU", "NODE", *_GPU_COLUMNS, "XIDS"), rows)
 
 
@@ -211,7 +215,7 @@ def of_goodput(found: Goodput) -> str:
     lines = [one_line(title), table(("PART", "TIME", "SHARE"), rows)]
     if found["seconds"]["lost"] is None:
         lacks = "steps" if found["seconds"]["starting"] is None else "checkpoints"
-        lines.append(f"A part with a dash is counted as training, since the job recorded no {lacks}.")
+        lines.append(f"A part with a dash is counted as training, since no record of the job's {lacks} was read.")
     return "\n".join(lines)
 
 

@@ -29,9 +29,7 @@ from slurm_hooks.why.output import Output
 from slurm_hooks.why.placement import Layout
 
 _CLOCK_SLACK_SECONDS = 5
-_ALWAYS_SUMMARISED_SECONDS = (
-    LONG_SECONDS + 60
-)  # an epilog leaves a summary of a run of that length, and of a failed one
+_ALWAYS_SUMMARISED_SECONDS = LONG_SECONDS + 60  # an epilog leaves a summary of such a run, and of a failed one
 _MAX_NODES = 1 << 16
 _MAX_GAPS_OF_A_KIND = 3
 _NOTE_OF_A_FAULT = re.compile(r"slurm-hooks: this job was ")  # the notes of a stalled or idle job begin differently
@@ -263,8 +261,8 @@ class _JobFacts:
 
     def _missing_records(self, attempt: Attempt, observations: list[NodeObservation]) -> list[str]:
         """Name the nodes whose records are missing, where that cannot be taken to mean a healthy run."""
-        if self.sources.failed_with:  # no epilog has run yet
-            return []
+        if self.sources.failed_with:
+            return ["the nodes' records from the job's end: no epilog has run yet"]
         silent = sorted(set(_nodes(attempt.nodes)) - {observation.node for observation in observations})
         if self._ledger_problem:
             return [f"the ledger: {self._ledger_problem}"]

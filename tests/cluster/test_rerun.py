@@ -124,6 +124,7 @@ def test_each_cause_on_a_cluster_that_has_no_hooks(make_cluster):
     output = cluster.finish(bug, "FAILED")
     assert (cluster.job(bug)["ExitCode"], cluster.job(bug)["Restarts"]) == ("3:0", "0")
     assert "KeyError: 7" in output.partition("slurm-hooks: ")[2] and "not requeued" in output.splitlines()[-1]
+    assert "a fault of a node cannot be ruled out" in output  # nothing has checked one
 
     output = cluster.finish(loop, "FAILED")
     assert len(nodes_of_each_attempt(cluster, loop)) == 3

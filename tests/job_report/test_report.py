@@ -111,6 +111,15 @@ def test_only_the_gpus_that_stand_out_are_listed(node):
     assert [line.split()[0] for line in listed.splitlines() if line.startswith("GPU")] == ["GPU", "GPU6", "GPU5"]
 
 
+def test_gpus_whose_xids_were_not_read_are_not_cleared(node):
+    node.prolog()
+    (node.root / "dev/kmsg").unlink()
+    node.epilog(EXIT_CODE2="1:0")
+
+    printed = node.cli("job", 4242).stdout
+    assert "are not known" in printed and "None stands out" not in printed
+
+
 def test_a_running_job_shows_each_ranks_last_step_and_who_was_slow_lately(node):
     now = time.time()
     node.prolog()
